@@ -1,0 +1,31 @@
+"""An ensemble's accuracy from one network? In-Network Ensemble and STE layers, put to the test."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+__all__ = ["STELinear", "SplitHeads", "build_model", "fold", "ine_loss", "split_classifier", "use_ste"]
+
+if TYPE_CHECKING:
+    from ensemblab.methods.objectives import ine_loss
+    from ensemblab.models.build import build_model
+    from ensemblab.models.heads import SplitHeads
+    from ensemblab.models.ste import STELinear
+    from ensemblab.models.surgery import fold, split_classifier, use_ste
+
+_HOMES = {
+    "STELinear": "models.ste",
+    "SplitHeads": "models.heads",
+    "build_model": "models.build",
+    "fold": "models.surgery",
+    "ine_loss": "methods.objectives",
+    "split_classifier": "models.surgery",
+    "use_ste": "models.surgery",
+}
+
+
+def __getattr__(name: str) -> object:
+    # Loaded on first use, so that planning and `--help` never wait for torch.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Typed parameters, and the plan that turns them into one spec for each job."""

@@ -1,0 +1,205 @@
+"""Checks between keys: what is valid alone, but cannot be trained together."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
+from itertools import product
+from pathlib import Path
+from typing import cast
+
+from ensemblab.config.catalog import ARCHITECTURES, SOURCES, TIMM
+from ensemblab.config.cell import Cell, narrow, overlay, resolve, wanted_methods
+from ensemblab.config.methods import METHODS, PLAIN
+from ensemblab.config.params import FineTuning, Params
+from ensemblab.config.settings import Network
+from ensemblab.study import Study
+
+MAX_JOBS = 5_000
+FAMILIES = ("ine", "ste", "transfer")
+SAFE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,47}")
+
+
+def problems(params: Params, study: Study, partial: bool = False) -> list[str]:
+    """One line for each problem, starting with its key.
+
+    `partial` says that defaults stand in for refused values, so the checks that those could mislead are left out.
+    """
+    if (jobs := _job_count(params)) > MAX_JOBS:
+        return [
+            f"seeds: with these data sets, models and variants the plan has {jobs:,} jobs; the limit is {MAX_JOBS:,}"
+        ]
+    found = [*_names(params), *_references(params), *_paths(params, study)]
+    methods = wanted_methods(params)
+    if not methods and not partial:
+        found.append("ine, ste, transfer: nothing to train. List a data set and a model under one, and do not skip all")
+    for family in FAMILIES:
+        grid = getattr(params, family)
+        for dataset, model in product(grid.datasets, grid.models):
+            if model in params.models:
+                cell = resolve(params, dataset, model)
+                found += _network(cell, family, params, study.networks)
+                found += [] if partial else _budget(cell, family, methods, params)
+    return list(dict.fromkeys(found))
+
+
+def _job_count(params: Params) -> int:
+    count = 0
+    for info in METHODS.values():
+        grid = getattr(params, info.family)
+        variants = 1 + len(grid.variants) if info.has_variants else 1
+        count += len(grid.datasets) * len(grid.models) * variants * len(params.seeds) if info.stage else 0
+    return count
+
+
+def _unknown(key: str, name: str, known: Iterable[str]) -> str:
+    known = list(known)
+    nearest = get_close_matches(name, known, n=1)
+    hint = f"Did you mean `{nearest[0]}`?" if nearest else f"The choices are: {', '.join(known) or 'none yet'}"
+    return f"{key}: `{name}` is unknown. {hint}"
+
+
+def _repeats(values: Iterable[object]) -> list[object]:
+    return [value for value, count in Counter(values).items() if count > 1]
+
+
+def _names(params: Params) -> Iterator[str]:
+    groups = {
+        "datasets": list(params.datasets),
+        "own_datasets": list(params.own_datasets),
+        "models": list(params.models),
+        "ine.variants": list(params.ine.variants),
+        "transfer.variants": list(params.transfer.variants),
+    }
+    for key, names in groups.items():
+        for name in names:
+            if not SAFE_NAME.fullmatch(name):
+                yield (
+                    f"{key}.{name}: a name becomes part of paths and commands, so it takes up to 48 letters, digits, "
+                    "_ and -, and starts with a letter or digit. Its `label` can be any text"
+                )
+            if key.endswith("variants") and name.lower() == PLAIN:
+                yield f"{key}.{name}: `{PLAIN}` is the name of the method without a variant"
+        # Folders whose names differ only in case are one folder on macOS and Windows.
+        together = [*groups["datasets"], *names] if key == "own_datasets" and names else names
+        yield from (f"{key}: the name `{name}` is used twice" for name in _repeats(map(str.lower, together)))
+    yield from (f"seeds: {seed} is listed twice" for seed in _repeats(params.seeds))
+
+
+def _references(params: Params) -> Iterator[str]:
+    datasets = [*params.datasets, *params.own_datasets]
+    for name, dataset in params.datasets.items():
+        if dataset.source not in SOURCES:
+            yield _unknown(f"datasets.{name}.source", dataset.source, SOURCES)
+    compared = [method for method, info in METHODS.items() if info.compared]
+    yield from (_unknown("skip", method, compared) for method in params.skip if method not in compared)
+    for family in FAMILIES:
+        grid = getattr(params, family)
+        for axis, known in (("datasets", datasets), ("models", list(params.models))):
+            names = getattr(grid, axis)
+            yield from (_unknown(f"{family}.{axis}", name, known) for name in names if name not in known)
+            yield from (f"{family}.{axis}: `{name}` is listed twice" for name in _repeats(names))
+        axes = set(grid.datasets), set(grid.models), [PLAIN, *getattr(grid, "variants", ())]
+        for joined in _repeats(map("-".join, product(*axes)))[:1]:
+            yield f"{family}: DVC joins names with -, and two stages would both be `{joined}`. Rename one, with _"
+    for index, override in enumerate(params.overrides):
+        if override.dataset is not None and override.dataset not in datasets:
+            yield _unknown(f"overrides.{index}.dataset", override.dataset, datasets)
+        if override.model is not None and override.model not in params.models:
+            yield _unknown(f"overrides.{index}.model", override.model, params.models)
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return path.exists()
+    except OSError:  # a name too long for the file system, say
+        return False
+
+
+def _paths(params: Params, study: Study) -> Iterator[str]:
+    for name, own in params.own_datasets.items():
+        path = study.root / own.path
+        if own.path.startswith("~"):
+            yield f"own_datasets.{name}.path: DVC does not expand ~. Write the whole path"
+        elif not _exists(path):
+            queued = study.root != study.home and not Path(own.path).is_absolute()
+            hint = ". A queued experiment sees only an absolute path, or one tracked by `dvc add`" * queued
+            yield f"own_datasets.{name}.path: {own.path} does not exist{hint}"
+        elif study.root.resolve().is_relative_to(path.resolve()):
+            yield f"own_datasets.{name}.path: {own.path} contains the study itself. Keep the two apart"
+
+
+def _network(cell: Cell, family: str, params: Params, networks: Path) -> Iterator[str]:
+    key, network = f"models.{cell.model}", narrow(cell.settings, Network)
+    if network.weights == "pretrained" and not network.arch.startswith(TIMM):
+        yield f"{key}.weights: only a {TIMM}NAME network has published weights"
+    elif network.weights not in (None, "pretrained", "random"):
+        file = Path(str(network.weights))
+        if file.suffix != ".safetensors":
+            yield (
+                f"{key}.weights: write pretrained, random, or a .safetensors file in networks/. Other formats are "
+                "pickles, which can run code; convert one with safetensors.torch.save_file(state_dict, NAME)"
+            )
+        elif file.is_absolute() or ".." in file.parts or not _exists(networks / file):
+            yield f"{key}.weights: there is no {file} in the study's networks/ folder"
+    if network.crop and network.resize and network.crop > network.resize:
+        yield f"{key}.crop: {network.crop} is larger than resize, {network.resize}"
+    if cell.settings.nesterov and cell.settings.momentum == 0:
+        yield f"{key}.nesterov: needs a momentum above 0"
+    if network.arch in ARCHITECTURES:
+        yield from _built_in(cell, family, params)
+    elif own := re.fullmatch(r"([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*):[A-Za-z_]\w*", network.arch):
+        module = networks.joinpath(*own[1].split("."))
+        if not _exists(module.with_suffix(".py")) and not _exists(module / "__init__.py"):
+            yield f"{key}.arch: there is no {own[1].replace('.', '/')}.py in the study's networks/ folder"
+    elif not re.fullmatch(rf"{TIMM}[\w.-]+", network.arch):
+        yield _unknown(f"{key}.arch", network.arch, [*ARCHITECTURES, f"{TIMM}NAME", "module:function"])
+    if family == "transfer" and network.weights is None and not network.arch.startswith(TIMM):
+        yield f"{key}.weights: transfer needs weights to start from: a file in networks/, or `random` to keep the network's own"
+
+
+def _built_in(cell: Cell, family: str, params: Params) -> Iterator[str]:
+    key, name, args = f"models.{cell.model}", cell.settings.arch, cell.settings.args
+    arch = ARCHITECTURES[name]
+    for argument, value in args.items():
+        step, rest = arch.depth_rule if argument == "depth" else (1, 0)
+        if argument not in arch.args:
+            yield _unknown(f"{key}.args", argument, arch.args)
+        elif type(value) is not int or not rest < value <= 100 * arch.args[argument] or (value - rest) % step:
+            form = f"{step}n + {rest}" if step > 1 else "a whole number"
+            yield f"{key}.args.{argument}: should be {form}, from {step + rest} to {100 * arch.args[argument]}"
+            return
+    if family == "ste":
+        if not arch.hidden_dense:
+            usable = ", ".join(name for name, other in ARCHITECTURES.items() if other.hidden_dense)
+            yield f"ste.models: {cell.model} ({name}) has no hidden dense layer for STE to replace. These do: {usable}"
+        return
+    features = arch.features_with({k: cast(int, v) for k, v in args.items() if k in arch.args})
+    plain = narrow(getattr(cell, family), FineTuning)
+    variants = {f"{family}.variants.{k}": overlay(plain, v) for k, v in getattr(params, family).variants.items()}
+    for where, tuning in {family: plain, **variants}.items():
+        if tuning.split and tuning.heads > features:
+            yield f"{where}.heads: {tuning.heads} is more than the {features} features of {cell.model} ({name})"
+        if tuning.head_init == "teacher" and not arch.linear_classifier:
+            yield f"{where}.head_init: `teacher` needs a classifier of one linear layer, and {name}'s has three"
+
+
+def _budget(cell: Cell, family: str, methods: list[str], params: Params) -> Iterator[str]:
+    where = f"{cell.model} on {cell.dataset}"
+    if cell.budget < 2 and any(
+        METHODS[m].family == family and METHODS[m].stage and METHODS[m].teacher for m in methods
+    ):
+        yield f"models.{cell.model}.epochs: a teacher and its student need at least 2 epochs between them"
+        return
+    switch = cell.teacher_epochs(cell.ine.alpha)
+    if family == "ine" and "ine_plus" in methods and cell.swa_start > switch:
+        yield f"swa.start: epoch {cell.swa_start} is too late for {where}, where INE+ needs the average at epoch {switch}"
+    elif family == "ine" and "swa" in methods and cell.swa_start > cell.budget:
+        yield f"swa.start: epoch {cell.swa_start} is after the last of {where}, {cell.budget}"
+    if family == "ine" and "fge" in methods and cell.budget - switch < cell.fge.cycle // 2:
+        yield f"fge.cycle: {where} has {cell.budget - switch} epochs after its teacher, less than half a cycle"
+    dataset = params.datasets.get(cell.dataset)
+    source = SOURCES.get(dataset.source) if dataset else None
+    unvalidated = dataset and source and not dataset.validation and not source.has_validation
+    if family == "ste" and cell.ste.restore_best and unvalidated:
+        yield f"ste.restore_best: needs validation images, and datasets.{cell.dataset}.validation is 0"

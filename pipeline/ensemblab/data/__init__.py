@@ -1,0 +1,1 @@
+"""Prepared data: its format on disk, and batches of it on the device."""

@@ -1,0 +1,31 @@
+"""What the data stage says of a data set, for people: data/NAME/about. Training never reads it."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+
+class About(BaseModel, frozen=True):
+    """`class_counts` has, for each split, a count for each class.
+
+    `test_names` names the test images in their stored order; it is empty where they have no names.
+    `leaks` pairs a training image with a test image of the same pixels, by name or as "train #12".
+    `skipped` lists the unreadable files that `skip_unreadable` left out.
+    """
+
+    class_counts: dict[str, list[int]]
+    test_names: list[str]
+    leaks: list[tuple[str, str]]
+    skipped: list[str]
+
+
+def about_file(folder: Path) -> Path:
+    return folder / "about" / "about.json"
+
+
+def contact_sheet_file(folder: Path) -> Path:
+    return folder / "about" / "contact_sheet.png"
+
+
+def read_about(folder: Path) -> About:
+    return About.model_validate_json(about_file(folder).read_bytes())

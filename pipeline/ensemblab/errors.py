@@ -1,0 +1,54 @@
+"""Failures that a user can mend, and how they reach the terminal."""
+
+import errno
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+TRACEBACK = "ENSEMBLAB_TRACEBACK"
+
+
+class UserError(Exception):
+    """A mistake in the parameters, data or set-up. The message names the cause and what to do."""
+
+
+def warn(message: str) -> None:
+    print(f"warning: {without_credentials(message)}", file=sys.stderr, flush=True)
+
+
+def without_credentials(text: str) -> str:
+    """Blank the `user:password@` part and the query of every address in `text`."""
+    return re.sub(r"(://[^\s?]*)\?\S+", r"\1?***", re.sub(r"://\S*@", "://***@", text))
+
+
+def explain(error: BaseException) -> str | None:
+    """A plain message for an error that is not a bug in ensemblab; None for any other."""
+    if isinstance(error, UserError):
+        return str(error)
+    # torch and safetensors report these two through their own exception types, so only the text tells.
+    text = str(error).lower()
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "no space left on device" in text:
+        return "The disk is full. Free some space and run the same command again; the last checkpoint is kept."
+    if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
+        return (
+            "Out of memory. Run fewer jobs at once and the same command goes on from the last checkpoint, "
+            "or lower the model's batch_size."
+        )
+    return str(error) if isinstance(error, OSError) else None
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """End the process with a short message for whatever `explain` knows, unless ENSEMBLAB_TRACEBACK is set."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        print("\nStopped. Run the same command again to go on from the last checkpoint.", file=sys.stderr)
+        sys.exit(130)
+    except Exception as error:
+        message = explain(error)
+        if message is None or os.environ.get(TRACEBACK):
+            raise
+        sys.exit(f"error: {without_credentials(message)}")

@@ -1,0 +1,1 @@
+"""Parallel runs and sweeps: everything that touches DVC or Dask."""

@@ -1,0 +1,1 @@
+"""One file for each method: what it adds to the loop."""

@@ -1,0 +1,1 @@
+"""Architectures, split heads and the STE layer."""

@@ -1,0 +1,91 @@
+"""Write and read a run folder."""
+
+import csv
+import json
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from ensemblab.errors import UserError
+from ensemblab.results.files import atomic
+from ensemblab.results.record import FORMAT, Outcome, Record, Row
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run. Arrays are read when asked for; SPLIT is `test`, or `val` where there is one.
+
+    SPLIT_logits (n, classes), SPLIT_labels (n,)   every run; float32 and int64
+    SPLIT_members (k, n, classes)                  INE's heads, or FGE's members
+    SPLIT_teacher (n, classes)                     INE's teacher
+    activations (members, n, units)                STE: the first layer's members before averaging, without noise
+    map_images (n, height, width, channels)        ine_l2sp on a convolutional network: uint8 test images,
+    map_labels (n,)                                their classes,
+    map_teacher (n, h, w), map_heads (k, n, h, w)  and the class activation maps for those classes
+    """
+
+    folder: Path
+    record: Record
+    outcome: Outcome
+
+    def history(self) -> list[Row]:
+        """A row for each epoch. A metric that was not measured in an epoch is absent from its row."""
+        with (self.folder / "history.csv").open(newline="", encoding="utf-8") as file:
+            return [{key: float(value) for key, value in row.items() if value} for row in csv.DictReader(file)]
+
+    def array(self, name: str) -> NDArray[Any] | None:
+        try:
+            with safe_open(self.folder / "logits.safetensors", "numpy") as file:
+                return np.asarray(file.get_tensor(name)) if name in file.keys() else None  # noqa: SIM118
+        except SafetensorError as error:
+            raise UserError(f"The logits in {self.folder} are damaged. Run `dvc checkout --force`.") from error
+
+
+def weights_file(folder: Path, name: str) -> Path:
+    return folder / "weights" / f"{name}.safetensors"
+
+
+def write_run(
+    folder: Path, record: Record, history: list[Row], arrays: Mapping[str, NDArray[Any]], weights: Mapping[str, Path]
+) -> None:
+    """run.json comes last: without it a folder is not a run."""
+    shutil.rmtree(folder, ignore_errors=True)
+    (folder / "weights").mkdir(parents=True)
+    for name, source in weights.items():
+        shutil.copyfile(source, weights_file(folder, name))
+    save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, folder / "logits.safetensors")
+    with (folder / "history.csv").open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list({key: None for row in history for key in row}), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows({**row, "epoch": int(row["epoch"])} for row in history)
+    with atomic(folder / "run.json") as path:
+        path.write_bytes(record.model_dump_json(indent=1).encode())
+
+
+def write_skipped(folder: Path) -> None:
+    """DVC needs the stage's output, and the weights/ that a skipped student's stage depends on."""
+    shutil.rmtree(folder, ignore_errors=True)
+    (folder / "weights").mkdir(parents=True)
+    (folder / "weights" / "SKIPPED").write_bytes(b"Left out by `skip` in params.yaml.\n")
+
+
+def read_run(folder: Path) -> Run:
+    path = folder / "run.json"
+    if not path.is_file():
+        raise UserError(f"{folder} holds no finished run. Run `dvc repro`, or `dvc pull`.")
+    try:
+        if (version := json.loads(path.read_bytes())["format"]) > FORMAT:
+            raise UserError(f"{folder} has format {version}, from a later ensemblab. Upgrade to read it.")
+        record = Record.model_validate_json(path.read_bytes())
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged. Run `dvc checkout --force`, or `dvc repro`.") from error
+    if record.outcome is None:
+        raise UserError(f"{folder} holds no finished run. Run `dvc repro`.")
+    return Run(folder, record, record.outcome)

@@ -1,0 +1,52 @@
+"""What a job publishes while it runs, for whoever mirrors or displays it.
+
+A job only writes a file, so no tracking server can hold it up. It holds a lock for as long as it
+lives, so a reader can tell a running job from one that was killed.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ensemblab.results.files import atomic
+from ensemblab.results.record import Progress
+from ensemblab.study import Study
+
+
+def live_files(study: Study) -> list[Path]:
+    return sorted((study.state / "live").glob("*.json"))
+
+
+def live_file(study: Study, uid: str) -> Path:
+    return study.state / "live" / f"{uid}.json"
+
+
+def owner_lock(path: Path) -> FileLock:
+    """Held by the job that writes the live file `path`."""
+    return FileLock(path.with_suffix(".lock"))
+
+
+def publish(study: Study, progress: Progress) -> None:
+    with atomic(live_file(study, progress.record.uid)) as path:
+        path.write_bytes(progress.model_dump_json().encode())
+
+
+def read_live(path: Path) -> Progress:
+    return Progress.model_validate_json(path.read_bytes())
+
+
+@contextmanager
+def unowned(path: Path) -> Iterator[bool]:
+    """Whether the job of a live file has ended. If so, no job can take the file up inside this block."""
+    lock = owner_lock(path)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        yield False
+    else:
+        try:
+            yield True
+        finally:
+            lock.release()

@@ -1,0 +1,49 @@
+"""The runs that a plan calls for, and whether they are still the runs of that plan."""
+
+import hashlib
+
+from ruamel.yaml import YAML
+
+from ensemblab.config.methods import METHODS
+from ensemblab.config.specs import Job, Plan
+from ensemblab.data.store import read_info
+from ensemblab.errors import UserError
+from ensemblab.results.folder import Run, read_run
+from ensemblab.study import Study
+
+
+def read_planned(study: Study, plan: Plan) -> dict[str, Run]:
+    """Every job's run, by name. Refuses if one is missing, or came from another spec, data or teacher."""
+    fingerprints = {name: read_info(study.data(name)).fingerprint for name in {job.dataset for job in plan.jobs}}
+    runs = {job.name: read_run(study.run(job.name)) for job in plan.jobs if (study.run(job.name) / "run.json").exists()}
+    faults = [f"{job.name}: {fault}" for job in plan.jobs if (fault := _fault(job, runs, fingerprints[job.dataset]))]
+    if faults:
+        shown = faults[:20] + [f"and {len(faults) - 20} more"] * (len(faults) > 20)
+        raise UserError("\n  ".join([f"{len(faults)} of {len(plan.jobs)} planned runs need `dvc repro`:", *shown]))
+    return runs
+
+
+def _fault(job: Job, runs: dict[str, Run], data: str) -> str | None:
+    if job.name not in runs:
+        return "not trained"
+    record = runs[job.name].record
+    if record.job != job:
+        return "trained with other settings"
+    if record.inputs.data != data:
+        return "trained on other data"
+    teacher = runs.get(job.teacher.run) if job.teacher else None
+    if job.teacher and teacher and teacher.outcome.weights.get(job.teacher.weights) != record.inputs.teacher:
+        return "trained from another teacher"
+    return None
+
+
+def code_digest(study: Study, method: str) -> str:
+    """A digest of the source that dvc.yaml lists for the method's stage."""
+    stages = YAML(typ="safe").load(study.root / "dvc.yaml")["stages"]
+    digest = hashlib.sha256()
+    for dependency in stages[METHODS[method].stage]["deps"]:
+        if dependency.startswith(("pipeline/", "stages/")):
+            path = study.root / dependency
+            for file in sorted(path.rglob("*.py")) if path.is_dir() else [path]:
+                digest.update(file.read_bytes())
+    return digest.hexdigest()

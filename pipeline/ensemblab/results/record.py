@@ -1,0 +1,76 @@
+"""run.json: what was run, on what, and how it ended. docs/formats.md describes the whole run folder."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from ensemblab.config.specs import DataSpec, Job
+from ensemblab.data.preprocessing import Preprocessing
+
+FORMAT = 1
+
+Status = Literal["running", "finished", "failed", "killed"]
+Row = dict[str, float]  # one epoch's metrics, `epoch` among them
+
+
+class Inputs(BaseModel, frozen=True):
+    """Digests of the prepared data, the teacher's weights file and the stage's source."""
+
+    data: str
+    teacher: str | None = None
+    code: str
+
+
+class Environment(BaseModel, frozen=True):
+    """`precision` is what training used, never "auto"."""
+
+    device: str
+    precision: Literal["float32", "bf16"]
+    threads: int
+    versions: dict[str, str]
+    git_commit: str | None = None
+    dvc_experiment: str | None = None
+
+
+class Outcome(BaseModel, frozen=True):
+    """`seconds` (the training clock) and `steps` are the job's own, without its teacher's.
+
+    `metrics` has test_accuracy (in percent) and test_nll, and the same for val where there is any.
+    `weights` maps each file of weights/ to its digest; `networks` names those whose probabilities
+    are averaged at inference, and `parameters_inference` counts all of them.
+    """
+
+    finished: float
+    seconds: float
+    steps: int
+    parameters_trained: int
+    parameters_inference: int
+    networks: list[str]
+    weights: dict[str, str]
+    metrics: dict[str, float]
+    selected_epoch: int | None = None
+
+
+class Record(BaseModel, frozen=True):
+    """`uid` names this training of the job, across resumes. `heldout` is the split that the history follows."""
+
+    format: int = FORMAT
+    uid: str
+    status: Status
+    started: float
+    job: Job
+    data: DataSpec
+    classes: list[str]
+    preprocessing: Preprocessing
+    heldout: Literal["val", "test"]
+    inputs: Inputs
+    teacher_uid: str | None = None
+    environment: Environment
+    outcome: Outcome | None = None
+
+
+class Progress(BaseModel, frozen=True):
+    """A record with its history so far: what a job publishes while it runs."""
+
+    record: Record
+    history: list[Row] = Field(default_factory=list)

@@ -1,0 +1,1 @@
+"""From built-in data sets and users' files to prepared arrays."""

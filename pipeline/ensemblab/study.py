@@ -1,0 +1,58 @@
+"""Where things are in a study's folder."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from ensemblab.errors import UserError
+
+
+@dataclass(frozen=True)
+class Study:
+    """`root` holds the stages' inputs and outputs. `home` holds what must outlive them.
+
+    The two differ only in a queued DVC experiment, whose `root` is a temporary copy of the study.
+    """
+
+    root: Path
+    home: Path
+
+    @classmethod
+    def at(cls, folder: Path) -> "Study":
+        return cls(folder.resolve(), folder.resolve())
+
+    @classmethod
+    def here(cls) -> "Study":
+        """The study that contains the working folder."""
+        start = Path.cwd()
+        for folder in (start, *start.parents):
+            if (folder / "params.yaml").is_file():
+                return cls(folder, Path(os.environ.get("DVC_ROOT") or folder).resolve())
+        raise UserError(f"No params.yaml in {start} or above it. Go to a study, or make one: ensemblab init DIR")
+
+    @property
+    def params(self) -> Path:
+        return self.root / "params.yaml"
+
+    @property
+    def plan(self) -> Path:
+        return self.root / "plan"
+
+    @property
+    def networks(self) -> Path:
+        return self.root / "networks"
+
+    @property
+    def reports(self) -> Path:
+        return self.root / "reports"
+
+    @property
+    def state(self) -> Path:
+        """Checkpoints, locks and live run records. DVC never deletes or caches these."""
+        return self.home / ".ensemblab"
+
+    def data(self, dataset: str) -> Path:
+        return self.root / "data" / dataset
+
+    def run(self, name: str) -> Path:
+        return self.root / "runs" / name
