@@ -1,0 +1,71 @@
+"""Write data/NAME/about: the counts, the images that are in both training and test, and a contact sheet."""
+
+import hashlib
+import unicodedata
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from ensemblab.data.about import About, about_file, contact_sheet_file
+from ensemblab.data.store import SPLITS, Data
+from ensemblab.sources.images import fit
+from ensemblab.sources.listing import Indices, Listing, Pixels
+
+SHEET_CLASSES = 120
+TILE, CAPTION, GAP = 56, 18, 8  # pixels
+
+
+def describe(folder: Path, data: Data, listing: Listing, stored: Mapping[str, Indices], skipped: list[str]) -> About:
+    """`stored` has, for each split, the listing's index of each of its rows."""
+    classes = len(data.info.classes)
+    about = About(
+        class_counts={split: np.bincount(getattr(data, split).labels, minlength=classes).tolist() for split in SPLITS},
+        test_names=[listing.name(index) for index in stored["test"]] if listing.named else [],
+        leaks=[(listing.name(stored["train"][a]), listing.name(stored["test"][b])) for a, b in _leaks(data)],
+        skipped=skipped,
+    )
+    about_file(folder).parent.mkdir(exist_ok=True)
+    about_file(folder).write_bytes(about.model_dump_json(indent=1).encode())
+    _contact_sheet(data).save(contact_sheet_file(folder))
+    return about
+
+
+def _leaks(data: Data) -> list[tuple[int, int]]:
+    """A (train row, test row) for each test image whose stored pixels are also in training."""
+
+    def digest(pixels: Pixels) -> bytes:
+        return hashlib.sha256(pixels.data).digest()
+
+    tested = [digest(pixels) for pixels in np.asarray(data.test.images)]
+    wanted = set(tested)
+    first: dict[bytes, int] = {}
+    for row, pixels in enumerate(np.asarray(data.train.images)):
+        if (key := digest(pixels)) in wanted:
+            first.setdefault(key, row)
+    return [(first[key], row) for row, key in enumerate(tested) if key in first]
+
+
+def _contact_sheet(data: Data) -> Image.Image:
+    """A captioned strip of training images for each class, taken at even steps through the class."""
+    shown = np.unique(data.train.labels)[:SHEET_CLASSES]
+    columns, tiles = (2, 8) if len(shown) <= 20 else (4, 4)
+    width, height = tiles * TILE + GAP, CAPTION + TILE + GAP
+    sheet = Image.new("RGB", (GAP + columns * width, GAP + -(-len(shown) // columns) * height), "white")
+    font = ImageFont.load_default(12)
+    for place, label in enumerate(shown):
+        rows = np.flatnonzero(data.train.labels == label)
+        strip = Image.new("RGB", (width - GAP, height), "white")
+        caption = f"{_without_accents(data.info.classes[label])} ({len(rows):,})"
+        ImageDraw.Draw(strip).text((0, 2), caption, "black", font)
+        for tile, row in enumerate(rows[np.linspace(0, len(rows) - 1, min(tiles, len(rows))).astype(int)]):
+            thumbnail = fit(Image.fromarray(data.train.images[row].squeeze()), (TILE - 2, TILE - 2, 3))
+            strip.paste(Image.fromarray(thumbnail), (tile * TILE, CAPTION))
+        sheet.paste(strip, (GAP + place % columns * width, GAP + place // columns * height))
+    return sheet
+
+
+def _without_accents(text: str) -> str:
+    """Pillow's own font, the only one that every machine has, lacks accented letters."""
+    return "".join(letter for letter in unicodedata.normalize("NFD", text) if not unicodedata.combining(letter))

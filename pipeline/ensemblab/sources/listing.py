@@ -1,0 +1,52 @@
+"""What every kind of source is turned into: a list of labelled images, none of them decoded yet."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ensemblab.errors import UserError
+
+Indices = NDArray[np.int64]
+Pixels = NDArray[np.uint8]
+Shape = tuple[int, int, int]  # height, width, channels
+
+
+@dataclass(frozen=True)
+class Listing:
+    """`labels`, `splits` and `groups` have an entry for each image. A source without splits is all "train".
+
+    `read` takes ascending indices, and yields for each its pixels in `shape`, or why it is unreadable.
+    `name` says how people find an image in the source; `named` is false where that is only a position.
+    """
+
+    classes: list[str]
+    labels: NDArray[np.int64]
+    splits: NDArray[np.str_]
+    shape: Shape
+    read: Callable[[Indices], Iterator[Pixels | UserError]]
+    name: Callable[[int], str]
+    named: bool
+    groups: NDArray[np.int64] | None = None
+
+
+def some(items: Collection[object], most: int = 10) -> str:
+    """For a message: the first few of `items`, and how many are left out."""
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(str, list(items)[:most])) + rest
+
+
+def require_trained(classes: Sequence[str], labels: NDArray[np.int64], splits: NDArray[np.str_]) -> None:
+    """Refuse data that cannot be trained on, or that tests a class which training never shows."""
+    trained = np.unique(labels[splits == "train"])
+    if not len(trained):
+        raise UserError("There are no training images.")
+    for split in ("val", "test"):
+        if unseen := [f"`{classes[label]}`" for label in np.setdiff1d(labels[splits == split], trained)]:
+            raise UserError(
+                f"These classes have {split} images but no training images: {some(unseen)}. "
+                "Check their spelling, add training images, or take them out."
+            )
+    if len(trained) < 2:
+        raise UserError(f"Training needs at least 2 classes, and every image is of the class `{classes[trained[0]]}`.")

@@ -1,0 +1,13 @@
+"""Turn one data set's source into arrays, and describe it."""
+
+import sys
+
+from ensemblab.config.specs import DataSpec
+from ensemblab.errors import plain_errors
+from ensemblab.sources.prepare import prepare
+from ensemblab.study import Study
+
+if __name__ == "__main__":
+    with plain_errors():
+        study = Study.here()
+        prepare(DataSpec.model_validate_json((study.plan / "data" / f"{sys.argv[1]}.json").read_bytes()), study)
