@@ -12,6 +12,7 @@ from ensemblab.errors import UserError, warn
 from ensemblab.sources.describe import describe
 from ensemblab.sources.listing import Listing, require_trained, some
 from ensemblab.sources.npz import list_npz
+from ensemblab.sources.own import list_own
 from ensemblab.sources.splits import cap, draw_splits
 from ensemblab.sources.writing import drop_rows, write_images
 from ensemblab.study import Study
@@ -37,7 +38,13 @@ def prepare(spec: DataSpec, study: Study) -> None:
 
 
 def _list(spec: DataSpec, study: Study) -> Listing:
-    return list_npz(study.root / spec.path if spec.path else SAMPLE, spec.size)
+    if spec.path:
+        return list_own(study.root / spec.path, spec.size)
+    if spec.source == "fashion-sample":
+        return list_npz(SAMPLE, spec.size)
+    from ensemblab.sources.builtin import list_builtin  # only here, since importing torchvision takes seconds
+
+    return list_builtin(str(spec.source), spec.size)
 
 
 def _clear(folder: Path) -> None:

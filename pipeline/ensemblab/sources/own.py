@@ -1,0 +1,34 @@
+"""A user's own data: which kind of source a path is, and its listing."""
+
+from pathlib import Path
+from typing import Literal
+
+from ensemblab.errors import UserError
+from ensemblab.sources.folders import read_folder
+from ensemblab.sources.listing import Listing
+from ensemblab.sources.npz import list_npz
+from ensemblab.sources.photos import Photo, list_photos
+from ensemblab.sources.table import read_table
+
+Kind = Literal["folder", "csv", "npz"]
+PHOTO_SIZE = 128
+
+
+def kind_of(path: Path) -> Kind:
+    if path.is_dir():
+        return "folder"
+    if not path.exists():
+        raise UserError(f"{path} does not exist.")
+    if path.suffix.lower() in (".csv", ".tsv"):
+        return "csv"
+    if path.suffix.lower() == ".npz":
+        return "npz"
+    raise UserError(f"{path} is not a folder, a .csv or an .npz. Unpack an archive, and save a workbook as CSV.")
+
+
+def read_photos(path: Path) -> list[Photo]:
+    return read_folder(path) if kind_of(path) == "folder" else list(read_table(path).values())
+
+
+def list_own(path: Path, size: int | None) -> Listing:
+    return list_npz(path, size) if kind_of(path) == "npz" else list_photos(read_photos(path), size or PHOTO_SIZE)
