@@ -30,12 +30,25 @@ stages:
       cmd: python -m stages.prepare ${key}
       deps:
         - plan/data/${key}.json
+        - stages/prepare.py
         - pipeline/ensemblab/sources
         - pipeline/ensemblab/data/store.py
         - pipeline/ensemblab/data/about.py
       outs:
         - data/${key}/arrays
         - data/${key}/about
+
+  link:  # DVC sees a CSV but not the images that it lists, so `ingest` also depends on links to them
+    foreach: ${own_datasets}
+    do:
+      cmd: python -m stages.link ${key}
+      deps:
+        - plan/data/${key}.json
+        - ${item.path}
+        - stages/link.py
+        - pipeline/ensemblab/sources
+      outs:
+        - links/${key}: {cache: false}
 
   ingest:
     foreach: ${own_datasets}
@@ -44,6 +57,8 @@ stages:
       deps:
         - plan/data/${key}.json
         - ${item.path}
+        - links/${key}
+        - stages/prepare.py
         - pipeline/ensemblab/sources
         - pipeline/ensemblab/data/store.py
         - pipeline/ensemblab/data/about.py

@@ -4,7 +4,9 @@ A stage's dependencies are fixed in dvc.yaml, where only the CSV is known. But D
 file's content, so a folder with a link to each listed image changes whenever one of them does.
 """
 
+import os
 import shutil
+from pathlib import Path
 
 from ensemblab.config.specs import DataSpec
 from ensemblab.sources.own import kind_of
@@ -22,5 +24,8 @@ def link_images(spec: DataSpec, study: Study) -> None:
     folder.mkdir(parents=True)
     (folder / "README").write_bytes(NOTE.encode())
     for line, photo in photos.items():
+        target = photo.path.parent.resolve() / photo.path.name
+        if not Path(str(spec.path), photo.name).is_absolute():  # such an image moves with the study
+            target = Path(os.path.relpath(target, folder.resolve()))
         # When an image is deleted, DVC reports its link as missing, so the link's name says which row is meant.
-        (folder / f"CSV line {line} lists {photo.path.name[-50:]}").symlink_to(photo.path)
+        (folder / f"CSV line {line} lists {photo.path.name[-50:]}").symlink_to(target)
