@@ -1,0 +1,42 @@
+"""INE's three objectives."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def ine_loss(
+    heads: Tensor,
+    teacher: Tensor | None,
+    labels: Tensor,
+    objective: Literal["l2", "kl", "none"] = "l2",
+    *,
+    noise: float = 0.01,
+    strength: float = 1.0,
+    reduction: Literal["mean", "sum"] = "mean",
+    temperature: float = 10.0,
+    mix: float = 0.5,
+    scale: float = 1.0,
+) -> Tensor:
+    """The float32 loss for logits z, (heads, batch, classes), and t, (batch, classes), with ε_j ~ N(0, noise² I).
+
+    l2 (the paper's Eq. 5-7)   CE(mean_j z_j) + strength · mean_j ‖t + ε_j - z_j‖², summed or averaged over classes
+    kl (its released code)     scale · [(1 - mix) · CE(Σ_j z_j) + mix · T² · Σ_j KL(σ(t/T) + ε_j ‖ σ(z_j/T))] / M
+    none (its ablation)        CE(mean_j z_j), for which `teacher` may be None
+    """
+    z = heads.float()
+    if objective == "none":
+        return F.cross_entropy(z.mean(0), labels)
+    if teacher is None or objective not in ("l2", "kl") or reduction not in ("mean", "sum"):
+        raise ValueError("objective is none, or l2 or kl with the teacher's logits; reduction is mean or sum")
+    t = teacher.detach().float()
+    epsilon = noise * torch.randn_like(z)
+    if objective == "l2":
+        distance = (t + epsilon - z).square().mean() * (z.shape[-1] if reduction == "sum" else 1)
+        return F.cross_entropy(z.mean(0), labels) + strength * distance
+    # Noise can push a probability below zero, where the logarithm has no value.
+    targets = ((t / temperature).softmax(-1) + epsilon).clamp(min=0)
+    divergence = F.kl_div((z / temperature).log_softmax(-1), targets, reduction="sum") / len(labels)
+    return scale * ((1 - mix) * F.cross_entropy(z.sum(0), labels) + mix * temperature**2 * divergence) / len(z)

@@ -1,0 +1,48 @@
+"""Fine-tuning baselines of the INE paper's Table 5: L², L² with SWA, and L²-SP (Li, Grandvalet and Davoine, 2018)."""
+
+import torch
+from torch import Tensor, nn
+
+from ensemblab.config.settings import Penalty
+from ensemblab.methods.swa import Swa
+from ensemblab.models.surgery import classifier_name
+from ensemblab.training.method import Method, required
+from ensemblab.training.schedules import step_decay
+from ensemblab.training.workbench import Workbench
+
+
+class StartingPoint:
+    """(a/2) ‖w - w⁰‖² + (b/2) ‖head‖², with w the body's convolution and linear weights, and w⁰ what they are now."""
+
+    def __init__(self, model: nn.Module, head: nn.Module, penalty: Penalty) -> None:
+        in_head = set(head.modules())
+        layers = [m for m in model.modules() if isinstance(m, (nn.Conv2d, nn.Linear)) and m not in in_head]
+        self.body = [(layer.weight, layer.weight.detach().clone()) for layer in layers]
+        self.head, self.a, self.b = list(head.parameters()), penalty.sp_body, penalty.sp_head
+
+    def __call__(self) -> Tensor:
+        body = [self.a * nn.functional.mse_loss(weight, start, reduction="sum") for weight, start in self.body]
+        return torch.stack(body + [self.b * parameter.square().sum() for parameter in self.head]).sum() / 2
+
+
+class L2(Method):
+    """Ordinary fine-tuning, with the optimiser's weight decay."""
+
+    def rate(self, step: int) -> float:
+        return step_decay(step, self.steps, self.recipe.lr)
+
+
+class L2Swa(Swa):
+    def rate(self, step: int) -> float:
+        return self.recipe.lr if step < self.steps_before else self.swa.lr
+
+
+class L2Sp(L2):
+    def __init__(self, bench: Workbench) -> None:
+        super().__init__(bench)
+        head = self.model.get_submodule(classifier_name(self.model))
+        self.penalty = StartingPoint(self.model, head, required(bench.job.l2sp))
+
+    def loss(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        loss, logits = super().loss(images, labels)
+        return loss + self.penalty(), logits

@@ -1,0 +1,107 @@
+"""From an architecture's name to a network."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import nn
+
+from ensemblab.config.catalog import TIMM
+from ensemblab.config.settings import Network
+from ensemblab.errors import UserError
+from ensemblab.models import plain, residual
+from ensemblab.models.surgery import classifier_name
+
+BUILDERS: dict[str, Callable[..., nn.Module]] = {
+    "small-cnn": plain.small_cnn,
+    "small-lenet": plain.small_lenet,
+    "vgg16": plain.vgg16,
+    "preresnet164": residual.preresnet,
+    "wrn28x10": residual.wide_resnet,
+    "mlp": plain.mlp,
+    "lenet5": plain.lenet5,
+    "alexnet": plain.alexnet,
+}
+
+
+def build_model(
+    arch: str, classes: int = 10, channels: int = 3, size: int | tuple[int, int] = 32, **args: Any
+) -> nn.Module:
+    """A network from (batch, channels, height, width) images to logits, with random weights.
+
+    `arch` is a built-in name, `timm/NAME` or `module:function`. Such a function is called with the number
+    of classes, with `args`, and with `channels` and `size` (height, width) if it has those parameters.
+    """
+    if arch.startswith(TIMM):
+        return _timm(arch.removeprefix(TIMM), classes, in_chans=channels, **args)
+    builder = _own_function(arch) if ":" in arch else BUILDERS.get(arch)
+    if builder is None:
+        raise UserError(
+            f"Unknown architecture `{arch}`. Choose from {', '.join(BUILDERS)}, {TIMM}NAME, module:function."
+        )
+    signature = inspect.signature(builder)
+    offered = {"channels": channels, "size": (size, size) if isinstance(size, int) else size}
+    arguments = {name: value for name, value in offered.items() if name in signature.parameters} | args
+    try:
+        signature.bind(classes, **arguments)
+    except TypeError as error:
+        raise UserError(f"{arch}{signature} cannot be called with the number of classes and {args}: {error}") from error
+    model = builder(classes, **arguments)
+    if not isinstance(model, nn.Module):
+        raise UserError(f"{arch} returned {type(model).__name__}, not a torch.nn.Module.")
+    return model
+
+
+def build_network(network: Network, classes: int, channels: int, size: tuple[int, int], folder: Path) -> nn.Module:
+    """The network of a spec, with its starting weights. `folder` is the study's networks/."""
+    if ":" in network.arch and str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    args: dict[str, Any] = {**network.args, **({"pretrained": True} if network.weights == "pretrained" else {})}
+    model = build_model(network.arch, classes, channels, size, **args)
+    if network.weights not in (None, "pretrained"):
+        _load_body(model, folder / str(network.weights))
+    return model
+
+
+def _load_body(model: nn.Module, path: Path) -> None:
+    """Everything but the classifier, which belongs to another task and starts afresh."""
+    try:
+        stored = load_file(path)
+    except SafetensorError as error:
+        raise UserError(f"{path} is not a readable safetensors file: {error}") from error
+    head = f"{classifier_name(model)}."
+    body = {key: value for key, value in model.state_dict().items() if not key.startswith(head)}
+    needed = [key for key in body if not key.endswith("num_batches_tracked")]
+    if wrong := [key for key in needed if key not in stored or stored[key].shape != body[key].shape]:
+        raise UserError(
+            f"{path.name} does not fit the network: {len(wrong)} of its {len(needed)} tensors are missing or have "
+            f"another shape, such as {', '.join(wrong[:3])}."
+        )
+    model.load_state_dict({key: stored[key] for key in needed}, strict=False)
+
+
+def _timm(name: str, classes: int, **args: Any) -> nn.Module:
+    import timm  # takes seconds, so only the studies that use it pay
+
+    try:
+        return timm.create_model(name, num_classes=classes, **args)
+    except (RuntimeError, OSError, TypeError) as error:
+        offline = (
+            f" Without a network, put model.safetensors from huggingface.co/timm/{name} into the study's "
+            "networks/ folder, and name it as the model's `weights`."
+        )
+        reason = str(error).partition("\n")[0]
+        raise UserError(f"timm could not build {name}: {reason}" + offline * ("pretrained" in args)) from error
+
+
+def _own_function(arch: str) -> Callable[..., nn.Module]:
+    module, _, name = arch.partition(":")
+    function: Callable[..., nn.Module] | None = getattr(import_module(module), name, None)
+    if not callable(function):
+        raise UserError(f"The module {module} has no function {name}.")
+    return function

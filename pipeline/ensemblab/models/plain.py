@@ -1,0 +1,83 @@
+"""Networks without shortcuts: VGG-16, the STE paper's three, and two small ones for a CPU."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from itertools import pairwise
+
+from torch import nn
+
+
+def network(features: list[nn.Module], classifier: nn.Module) -> nn.Module:
+    """`features` gives (batch, N). `classifier` is the part that INE replaces."""
+    return nn.Sequential(OrderedDict(features=nn.Sequential(*features), classifier=classifier))
+
+
+def he_normal(model: nn.Module) -> nn.Module:
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+            if module.bias is not None:
+                nn.init.zeros_(module.bias)
+    return model
+
+
+def vgg16(classes: int, channels: int) -> nn.Module:
+    """The CIFAR form, without BatchNorm."""
+    layers: list[nn.Module] = []
+    for width, convolutions in ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3)):
+        for _ in range(convolutions):
+            layers += [nn.Conv2d(channels, width, 3, padding=1), nn.ReLU(inplace=True)]
+            channels = width
+        layers.append(nn.MaxPool2d(2, ceil_mode=True))
+    hidden = [layer for _ in range(2) for layer in (nn.Dropout(0.5), nn.Linear(512, 512), nn.ReLU(inplace=True))]
+    classifier = nn.Sequential(*hidden, nn.Linear(512, classes))
+    return he_normal(network([*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()], classifier))
+
+
+def small_cnn(classes: int, channels: int, width: int = 16) -> nn.Module:
+    """Four convolutions with BatchNorm; N = 4 · width."""
+    layers: list[nn.Module] = []
+    for index, (inputs, outputs) in enumerate(pairwise((channels, width, 2 * width, 4 * width, 4 * width))):
+        layers.append(nn.Conv2d(inputs, outputs, 3, padding=1, bias=False))
+        layers += [nn.MaxPool2d(2, ceil_mode=True)] * (index < 2) + [nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+    return network([*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()], nn.Linear(4 * width, classes))
+
+
+def mlp(classes: int, channels: int, size: tuple[int, int], width: int = 2048) -> nn.Module:
+    return network(_dense(nn.ReLU, channels * size[0] * size[1], width, width), nn.Linear(width, classes))
+
+
+def lenet5(classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
+    """As in the STE authors' example, whose pooling has stride 1."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise((channels, 6, 16)):
+        layers += [nn.Conv2d(inputs, outputs, 5, padding=2), nn.Tanh(), nn.AvgPool2d(2, stride=1)]
+    return network(layers + _dense(nn.Tanh, 16 * (size[0] - 2) * (size[1] - 2), 120, 84), nn.Linear(84, classes))
+
+
+def small_lenet(classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
+    """LeNet-5 with ReLU and max pooling of stride 2, which leaves far fewer dense weights."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise((channels, 6, 16)):
+        layers += [nn.Conv2d(inputs, outputs, 5, padding=2), nn.MaxPool2d(2), nn.ReLU()]
+    return network(layers + _dense(nn.ReLU, 16 * (size[0] // 4) * (size[1] // 4), 120, 84), nn.Linear(84, classes))
+
+
+def alexnet(classes: int, channels: int) -> nn.Module:
+    """The one-tower form. It enlarges its input to 224 pixels, which is seven times for CIFAR and SVHN."""
+    layers: list[nn.Module] = [nn.Upsample(size=(224, 224), mode="bilinear")]
+    for width, kernel, stride, pooled in (
+        (64, 11, 4, 1),
+        (192, 5, 1, 1),
+        (384, 3, 1, 0),
+        (256, 3, 1, 0),
+        (256, 3, 1, 1),
+    ):
+        layers += [nn.Conv2d(channels, width, kernel, stride, padding=min(kernel // 2, 2)), nn.ReLU(inplace=True)]
+        layers += [nn.MaxPool2d(3, stride=2)] * pooled
+        channels = width
+    return network(layers + _dense(nn.ReLU, 256 * 6 * 6, 4096, 4096), nn.Linear(4096, classes))
+
+
+def _dense(activation: Callable[[], nn.Module], *widths: int) -> list[nn.Module]:
+    return [nn.Flatten(), *(layer for shape in pairwise(widths) for layer in (nn.Linear(*shape), activation()))]

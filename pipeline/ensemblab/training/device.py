@@ -1,0 +1,82 @@
+"""Find the device and set it up. Where a job runs comes from the environment, never from the parameters."""
+
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from ensemblab.config.settings import Precision
+from ensemblab.errors import UserError
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    precision: Literal["float32", "bf16"]
+    compiled: bool = False
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast("cuda" if self.device.type == "cuda" else "cpu", torch.bfloat16, self.precision == "bf16")
+
+    @property
+    def name(self) -> str:
+        if self.device.type == "cuda":
+            name = torch.cuda.get_device_name(self.device)
+        else:
+            name = f"{platform.machine()} CPU"
+        return name + ", compiled" * self.compiled
+
+    @property
+    def room(self) -> int:
+        """The bytes that one split may keep on the device. A CPU's "resident" split is a memory map too."""
+        return torch.cuda.mem_get_info(self.device)[0] // 5 if self.device.type == "cuda" else 1 << 30
+
+    def wait(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+
+def set_up(precision: Precision = "auto", deterministic: bool = False) -> Runtime:
+    device = _find_device()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = os.environ.get("ENSEMBLAB_AUTOTUNE") == "1" and not deterministic
+        if deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+    if precision == "auto":
+        precision = "bf16" if has_native_bf16(device) else "float32"
+    return Runtime(device, precision, compiled=os.environ.get("ENSEMBLAB_COMPILE") == "1")
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    """Emulated bf16 is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+@contextmanager
+def full_float32() -> Iterator[None]:
+    """cuDNN otherwise rounds float32 convolutions to TF32, which an exported model would not reproduce."""
+    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = before
+
+
+def _find_device() -> torch.device:
+    asked = os.environ.get("ENSEMBLAB_DEVICE") or "auto"
+    kind, _, index = asked.partition(":")
+    if asked == "cpu" or (asked == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if kind not in ("auto", "cuda") or not (index or "0").isdecimal():
+        raise UserError(f"ENSEMBLAB_DEVICE is `{asked}`; it takes auto, cpu, cuda or cuda:N.")
+    if int(index or 0) >= torch.cuda.device_count():
+        raise UserError(f"ENSEMBLAB_DEVICE is `{asked}`, but torch sees {torch.cuda.device_count()} GPUs.")
+    return torch.device("cuda", int(index or 0))

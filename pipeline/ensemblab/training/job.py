@@ -1,0 +1,137 @@
+"""One job from its spec to its run folder, resuming wherever an earlier attempt stopped."""
+
+import hashlib
+import shutil
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ensemblab.config.specs import DataSpec, Job
+from ensemblab.data.store import read_data
+from ensemblab.results import scores
+from ensemblab.results.files import atomic
+from ensemblab.results.folder import read_run, write_run
+from ensemblab.results.live import live_file, owner_lock, publish
+from ensemblab.results.record import Inputs, Outcome, Progress, Record, Status
+from ensemblab.study import Study
+from ensemblab.training import provenance
+from ensemblab.training.checkpoint import Checkpoints
+from ensemblab.training.device import set_up
+from ensemblab.training.display import display
+from ensemblab.training.loop import Trainer
+from ensemblab.training.method import Method, count_parameters
+from ensemblab.training.randomness import reseed
+from ensemblab.training.shelf import Shelf
+from ensemblab.training.workbench import Workbench
+
+
+def run_job(study: Study, job: Job, data_spec: DataSpec, make_method: Callable[[Workbench], Method]) -> Record:
+    data = read_data(study.data(job.dataset))
+    inputs = provenance.inputs(study, job, data.info)
+    work = work_folder(study, job, inputs)
+    with _sole_owner(work, job):
+        earlier = _earlier_attempt(work)
+        # A resumed job keeps its precision, even on hardware that would have chosen the other.
+        runtime = set_up(earlier.environment.precision if earlier else job.precision, job.deterministic)
+        bench = Workbench(job, data, runtime, Shelf(work), study.networks, provenance.teacher_weights(study, job))
+        reseed(job.seed, "method")
+        trainer = Trainer(make_method(bench))
+        checkpoints = Checkpoints(work, trainer)
+        had_checkpoint = checkpoints.latest.exists() or checkpoints.previous.exists()
+        if checkpoints.restore():
+            print(f"{job.name}: resuming after epoch {trainer.history[-1]['epoch']}", flush=True)
+        elif had_checkpoint:
+            earlier = None  # its published epochs are lost, so this is a new run
+        record = Record(
+            uid=earlier.uid if earlier else uuid.uuid4().hex,
+            started=earlier.started if earlier else time.time(),
+            status="running",
+            job=job,
+            data=data_spec,
+            classes=data.info.classes,
+            preprocessing=bench.preprocessing,
+            heldout=bench.heldout,
+            inputs=inputs,
+            teacher_uid=read_run(study.run(job.teacher.run)).record.uid if job.teacher else None,
+            environment=provenance.environment(study, runtime),
+        )
+        with atomic(work / "attempt.json") as path:
+            path.write_bytes(record.model_dump_json().encode())
+        with owner_lock(live_file(study, record.uid)):
+            record = _train(study, record, trainer, checkpoints)
+        shutil.rmtree(work)
+    return record
+
+
+def work_folder(study: Study, job: Job, inputs: Inputs) -> Path:
+    """Named after the spec, code and inputs, so no other job can ever resume from what is in it."""
+    key = hashlib.sha256((job.model_dump_json() + inputs.model_dump_json()).encode()).hexdigest()[:16]
+    return study.state / "work" / f"{job.name.replace('/', '.')}.{key}"
+
+
+def _sole_owner(work: Path, job: Job) -> FileLock:
+    lock = FileLock(work.parent.with_name("locks") / work.name)
+    try:
+        with lock.acquire(timeout=0):
+            pass
+    except Timeout:
+        print(f"{job.name}: waiting for another process that is training this job", flush=True)
+    return lock
+
+
+def _earlier_attempt(work: Path) -> Record | None:
+    with suppress(FileNotFoundError, ValueError):
+        return Record.model_validate_json((work / "attempt.json").read_bytes())
+    return None
+
+
+def _train(study: Study, record: Record, trainer: Trainer, checkpoints: Checkpoints) -> Record:
+    # Only checkpointed epochs are published. A resumed job never repeats those, so no mirror sees a step twice.
+    safe = list(trainer.history)
+    publish(study, Progress(record=record, history=safe))
+    try:
+        with display(record.job, trainer.method.bench.steps_per_epoch, len(safe)) as shown:
+            trainer.on_step = shown.on_step
+            for row in trainer.epochs():
+                shown.on_epoch(row)
+                if checkpoints.save_if_due():
+                    safe = list(trainer.history)
+                    publish(study, Progress(record=record, history=safe))
+        record = _finish(study, record, trainer)
+    except BaseException as error:
+        status: Status = "killed" if isinstance(error, KeyboardInterrupt) else "failed"
+        with suppress(OSError):  # the disk may be what failed
+            publish(study, Progress(record=record.model_copy(update={"status": status}), history=safe))
+        raise
+    publish(study, Progress(record=record, history=trainer.history))
+    return record
+
+
+def _finish(study: Study, record: Record, trainer: Trainer) -> Record:
+    bench, result = trainer.method.bench, trainer.method.finish()
+    arrays = {name: tensor.cpu().numpy() for name, tensor in result.arrays.items()}
+    metrics = {}
+    for split in bench.scored:
+        labels = arrays[f"{split}_labels"] = getattr(bench.data, split).labels
+        metrics[f"{split}_accuracy"] = scores.accuracy(arrays[f"{split}_logits"], labels)
+        metrics[f"{split}_nll"] = scores.nll(arrays[f"{split}_logits"], labels)
+    outcome = Outcome(
+        finished=time.time(),
+        seconds=trainer.history[-1]["seconds"],
+        steps=trainer.optimizer.steps,
+        parameters_trained=count_parameters(trainer.method.model),
+        parameters_inference=result.parameters,
+        networks=result.networks,
+        weights=bench.shelf.digests,
+        metrics=metrics,
+        selected_epoch=result.selected_epoch,
+    )
+    record = record.model_copy(update={"status": "finished", "outcome": outcome})
+    weights = {name: bench.shelf.path(name) for name in outcome.weights}
+    write_run(study.run(record.job.name), record, trainer.history, arrays, weights)
+    print(f"{record.job.name}: test accuracy {metrics['test_accuracy']:.2f}%, trained in {outcome.seconds:.1f} s")
+    return record

@@ -1,0 +1,48 @@
+"""Fused SGD with momentum."""
+
+import torch
+from torch import Tensor, nn
+from torch.optim.sgd import sgd
+
+from ensemblab.config.settings import Recipe
+
+
+class FusedSgd:
+    """torch's own update, through its functional form: making a torch.optim.SGD imports the compiler,
+    which takes longer than many of a small study's jobs train.
+    """
+
+    def __init__(self, model: nn.Module, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.velocities = [torch.zeros_like(parameter) for parameter in self.parameters]
+        self.steps = 0
+
+    @torch.no_grad()
+    def step(self, lr: float) -> None:
+        """Apply the gradients, and clear them."""
+        used = [(p, p.grad, v) for p, v in zip(self.parameters, self.velocities, strict=True) if p.grad is not None]
+        parameters, gradients, velocities = map(list, zip(*used, strict=True))
+        sgd(
+            parameters,
+            gradients,
+            velocities,
+            fused=True,
+            lr=lr,
+            momentum=self.recipe.momentum,
+            nesterov=self.recipe.nesterov and self.recipe.momentum > 0,
+            weight_decay=self.recipe.weight_decay,
+            dampening=0.0,
+            maximize=False,
+        )
+        for parameter in parameters:
+            parameter.grad = None
+        self.steps += 1
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"steps": torch.tensor(self.steps), **{str(i): velocity for i, velocity in enumerate(self.velocities)}}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.steps = int(state["steps"])
+        for index, velocity in enumerate(self.velocities):
+            velocity.copy_(state[str(index)])

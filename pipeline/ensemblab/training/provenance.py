@@ -1,0 +1,53 @@
+"""What a run records of its inputs and of the place where it ran."""
+
+import os
+import platform
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ensemblab import __version__
+from ensemblab.config.specs import Job
+from ensemblab.data.store import DataInfo
+from ensemblab.errors import UserError
+from ensemblab.results.files import file_digest
+from ensemblab.results.folder import read_run, weights_file
+from ensemblab.results.planned import code_digest
+from ensemblab.results.record import Environment, Inputs
+from ensemblab.study import Study
+from ensemblab.training.device import Runtime
+
+
+def teacher_weights(study: Study, job: Job) -> Path | None:
+    return weights_file(study.run(job.teacher.run), job.teacher.weights) if job.teacher else None
+
+
+def inputs(study: Study, job: Job, data: DataInfo) -> Inputs:
+    teacher = None
+    if job.teacher and (path := teacher_weights(study, job)):
+        teacher = read_run(study.run(job.teacher.run)).outcome.weights.get(job.teacher.weights)
+        if not path.is_file() or file_digest(path) != teacher:
+            raise UserError(f"{job.name}: its teacher's weights, {path}, are missing or changed. Run `dvc repro`.")
+    return Inputs(data=data.fingerprint, teacher=teacher, code=code_digest(study, job.method))
+
+
+def environment(study: Study, runtime: Runtime) -> Environment:
+    versions = {"ensemblab": __version__, "python": platform.python_version(), "numpy": np.__version__}
+    return Environment(
+        device=runtime.name,
+        precision=runtime.precision,
+        threads=torch.get_num_threads(),
+        versions={**versions, "torch": str(torch.__version__)},
+        git_commit=os.environ.get("DVC_EXP_BASELINE_REV") or _git_commit(study.home),
+        dvc_experiment=os.environ.get("DVC_EXP_NAME"),
+    )
+
+
+def _git_commit(folder: Path) -> str | None:
+    try:
+        done = subprocess.run(["git", "rev-parse", "HEAD"], cwd=folder, capture_output=True, text=True, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    return done.stdout.strip()

@@ -1,0 +1,105 @@
+"""What a method works with: its job, the data on the device, and the network to start from."""
+
+import copy
+from pathlib import Path
+from typing import Literal
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from ensemblab.config.catalog import TIMM
+from ensemblab.config.specs import Job
+from ensemblab.data.feed import Feed
+from ensemblab.data.preprocessing import Preprocessing
+from ensemblab.data.store import SPLITS, Data
+from ensemblab.data.transforms import Transform
+from ensemblab.errors import UserError, explain
+from ensemblab.models.build import build_network
+from ensemblab.training.device import Runtime, full_float32
+from ensemblab.training.randomness import reseed
+from ensemblab.training.shelf import Shelf
+
+
+class Workbench:
+    """`network` has the seed's initial weights, or the teacher's where `teacher` names a weights file.
+
+    `heldout` is the split that the curves follow. It is the test split only where there is no validation
+    split, and then nothing is chosen by it.
+    """
+
+    def __init__(
+        self, job: Job, data: Data, runtime: Runtime, shelf: Shelf, networks: Path, teacher: Path | None = None
+    ) -> None:
+        self.job, self.data, self.runtime, self.shelf = job, data, runtime, shelf
+        self.heldout: Literal["val", "test"] = "val" if len(data.val) else "test"
+        self.scored = [split for split in ("val", "test") if data.info.counts[split]]
+        self.preprocessing, network = self._build(networks, teacher)
+        self.network = _fastest_layout(network, self.preprocessing, len(data.info.classes), job).to(runtime.device)
+        transform = Transform(self.preprocessing, job.recipe.pad, job.recipe.flip)
+        self.feeds = {
+            split: Feed(getattr(data, split), transform, job.recipe.batch_size, runtime.device, runtime.room)
+            for split in SPLITS
+            if data.info.counts[split]
+        }
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return len(self.feeds["train"])
+
+    @property
+    def heldout_labels(self) -> Tensor:
+        return self.feeds[self.heldout].labels
+
+    def heldout_logits(self, model: nn.Module) -> Tensor:
+        """For the curves: float32 values, from a pass at the training precision."""
+        with self.runtime.autocast():
+            return self._predict(model, self.heldout)
+
+    def final_logits(self, model: nn.Module, suffix: str = "logits") -> dict[str, Tensor]:
+        """For the run folder: each scored split's, computed in float32 throughout."""
+        with full_float32():
+            return {f"{split}_{suffix}": self._predict(model, split).cpu() for split in self.scored}
+
+    @torch.no_grad()
+    def _predict(self, model: nn.Module, split: str) -> Tensor:
+        model.eval()
+        return torch.cat([model(images).float() for images in self.feeds[split].in_order()], dim=-2)
+
+    def _build(self, networks: Path, teacher: Path | None) -> tuple[Preprocessing, nn.Module]:
+        spec, info = self.job.network, self.data.info
+        preprocessing = Preprocessing(
+            shape=info.shape, resize=spec.resize, crop=spec.crop, mean=info.mean, std=info.std
+        )
+        if spec.crop and spec.crop > min(preprocessing.resized):
+            raise UserError(f"models.{self.job.model}.crop: {spec.crop} is larger than the images, {info.shape[:2]}.")
+        channels = 3 if spec.weights and spec.arch.startswith(TIMM) else preprocessing.channels
+        reseed(self.job.seed, "weights")
+        start = spec.model_copy(update={"weights": None}) if teacher else spec
+        network = build_network(start, len(info.classes), channels, preprocessing.size, networks)
+        if teacher:
+            network.load_state_dict(load_file(teacher))
+        # A pretrained backbone expects its inputs scaled as they were in its own training.
+        if spec.weights and (own := getattr(network, "pretrained_cfg", None)):
+            preprocessing = preprocessing.model_copy(update={"mean": list(own["mean"]), "std": list(own["std"])})
+        return preprocessing, network
+
+
+def _fastest_layout(network: nn.Module, preprocessing: Preprocessing, classes: int, job: Job) -> nn.Module:
+    """Channels-last, unless the network cannot take it, as one that calls `.view` on a feature map cannot."""
+    images = torch.zeros(2, *preprocessing.size, preprocessing.channels).permute(0, 3, 1, 2)
+    fast = copy.deepcopy(network).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network.register_forward_pre_hook(lambda _, inputs: inputs[0].clone(memory_format=torch.contiguous_format))
+    for candidate in (fast, network):
+        try:
+            with torch.no_grad():
+                output = candidate.eval()(images)
+        except (RuntimeError, AssertionError, ValueError) as error:
+            if explain(error):
+                raise
+            fault = f"cannot take images of shape {tuple(images.shape[1:])}: {error}"
+        else:
+            if isinstance(output, Tensor) and output.shape == (2, classes):
+                return candidate  # type: ignore[no-any-return]
+            fault = f"must return logits of shape (batch, {classes}), not {getattr(output, 'shape', type(output))}"
+    raise UserError(f"models.{job.model}: {job.network.arch} {fault}")
