@@ -1,0 +1,102 @@
+"""Results gathered over seeds. An arm is a method or a variant of one, in a setting: a data set and a model."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from ensemblab.analysis.results import Result
+from ensemblab.analysis.statistics import Spread
+from ensemblab.config.methods import METHODS, MethodInfo
+from ensemblab.config.specs import Job, Plan
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+
+
+@dataclass(frozen=True)
+class Setting:
+    dataset: str
+    model: str
+    dataset_label: str
+    model_label: str
+
+    @property
+    def label(self) -> str:
+        return f"{self.model_label} on {self.dataset_label}"
+
+
+@dataclass(frozen=True, eq=False)
+class Arm:
+    """`results` has one for each seed, in the plan's order; the deep ensemble has one in all."""
+
+    setting: Setting
+    info: MethodInfo
+    variant: str
+    label: str
+    results: tuple[Result, ...]
+
+    @property
+    def key(self) -> str:
+        """METHOD, or METHOD-VARIANT."""
+        return f"{self.info.id}-{self.variant}" if self.variant else self.info.id
+
+    @property
+    def name(self) -> str:
+        return f"{self.setting.dataset}/{self.setting.model}/{self.key}"
+
+    @property
+    def job(self) -> Job:
+        """The first seed's. The others differ from it only in their seed."""
+        return self.results[0].job
+
+    @property
+    def per_seed(self) -> bool:
+        """False for the deep ensemble, which spends the budgets of all seeds on one result."""
+        return self.results[0].seed is not None
+
+    @property
+    def trained(self) -> bool:
+        return self.info.stage is not None
+
+    def has(self, metric: str) -> bool:
+        return all(getattr(result, metric) is not None for result in self.results)
+
+    def spread(self, metric: str) -> Spread:
+        return Spread.of([getattr(result, metric) for result in self.results])
+
+
+def grouped(items: Iterable[V], key: Callable[[V], K]) -> dict[K, list[V]]:
+    """Groups in the order of their first items."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def by_setting(arms: Iterable[Arm]) -> dict[Setting, list[Arm]]:
+    return grouped(arms, lambda arm: arm.setting)
+
+
+def gather_arms(plan: Plan, results: Sequence[Result]) -> list[Arm]:
+    rows = grouped(results, lambda result: (result.method, result.variant))
+    labels = {row: _label(plan, found) for row, found in rows.items()}
+    arms = []
+    for (dataset, model, method, variant), found in grouped(
+        results, lambda result: (result.dataset, result.model, result.method, result.variant)
+    ).items():
+        setting = Setting(dataset, model, plan.labels[f"dataset/{dataset}"], plan.labels[f"model/{model}"])
+        arms.append(Arm(setting, METHODS[method], variant, labels[method, variant], tuple(found)))
+    return arms
+
+
+def _label(plan: Plan, results: list[Result]) -> str:
+    """One label for a row across all settings. It always owns up to `head_init: teacher`, which the paper lacks."""
+    info, variant = METHODS[results[0].method], results[0].variant
+    label = f"{info.label}, {plan.labels[f'variant/{info.family}/{variant}']}" if variant else info.label
+    extended = [r for r in results if r.job.ine and r.job.ine.head_init == "teacher"]
+    if not extended or "head_init: teacher" in label:
+        return label
+    settings = dict.fromkeys(f"{result.dataset}/{result.model}" for result in extended)
+    where = "" if len(extended) == len(results) else f" in {', '.join(settings)}"
+    return f"{label} [head_init: teacher{where}]"

@@ -1,0 +1,45 @@
+"""Each arm against its named baselines, seed by seed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ensemblab.analysis.arms import Arm, by_setting, grouped
+from ensemblab.analysis.statistics import Difference, judge_family
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`difference` is the arm's metric minus the baseline's."""
+
+    arm: Arm
+    baseline: Arm
+    difference: Difference
+
+    def ratio(self, metric: str) -> float | None:
+        """The arm's mean over the baseline's, for a cost."""
+        base = self.baseline.spread(metric).mean
+        return self.arm.spread(metric).mean / base if base else None
+
+
+def compare(arms: Sequence[Arm], metric: str = "accuracy") -> list[Comparison]:
+    """`metric` is "accuracy" or "nll". A setting has two families for Holm's correction: methods, and variants."""
+    comparisons = []
+    for found in by_setting(arms).values():
+        images = len(found[0].results[0].predictions.labels)
+        step, higher = (100 / images, True) if metric == "accuracy" else (0.0, False)
+        for _, pairs in sorted(grouped(_pairs(found), lambda pair: bool(pair[0].variant)).items()):
+            judged = judge_family([_differences(*pair, metric) for pair in pairs], step, higher)
+            comparisons += [Comparison(*pair, difference) for pair, difference in zip(pairs, judged, strict=True)]
+    return comparisons
+
+
+def _pairs(arms: list[Arm]) -> Iterator[tuple[Arm, Arm]]:
+    plain = {arm.info.id: arm for arm in arms if arm.per_seed and not arm.variant}
+    for arm in arms:
+        baselines = (arm.info.id,) if arm.variant else arm.info.baselines
+        yield from ((arm, plain[baseline]) for baseline in baselines if baseline in plain and arm.per_seed)
+
+
+def _differences(arm: Arm, baseline: Arm, metric: str) -> list[float]:
+    base = {result.seed: getattr(result, metric) for result in baseline.results}
+    return [getattr(result, metric) - base[result.seed] for result in arm.results]

@@ -1,0 +1,122 @@
+"""The study's answer in plain sentences. Each one follows from the verdicts on test accuracy, and none goes beyond."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from ensemblab.analysis.arms import grouped
+from ensemblab.analysis.comparisons import Comparison
+from ensemblab.analysis.findings import Findings
+from ensemblab.analysis.statistics import BETTER, UNCLEAR, WORSE
+from ensemblab.report.notes import counted
+from ensemblab.report.tables.model import signed
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`points` has one for each method and baseline, as (claim, detail)."""
+
+    headline: str
+    points: list[tuple[str, str]]
+    closing: list[str]
+
+
+def answer(findings: Findings) -> Answer:
+    plain = [comparison for comparison in findings.comparisons if not comparison.arm.variant]
+    pairs = grouped(plain, lambda comparison: (comparison.arm.key, comparison.baseline.key))
+    closing = [*_variants(findings.comparisons), *_sensitivity(plain, len(findings.plan.seeds)), *_exports(findings)]
+    return Answer(_headline(plain, len(findings.plan.seeds)), [_point(found) for found in pairs.values()], closing)
+
+
+def _headline(comparisons: Sequence[Comparison], seeds: int) -> str:
+    if not comparisons:
+        return "No method in this study has its baseline beside it, so there is nothing to compare."
+    if seeds == 1:
+        return "One seed cannot tell a real difference from noise, so there is no verdict. Add seeds to get one."
+    winners = dict.fromkeys(c.arm.label for c in comparisons if c.difference.verdict == BETTER)
+    lead = f"{_joined(winners)} beat a baseline." if winners else "No method is shown to beat its baseline."
+    count = counted(len(comparisons), "comparison")
+    return f"{lead} Of {count} of test accuracy over {seeds} seeds, {_tally(comparisons)}."
+
+
+def _tally(comparisons: Sequence[Comparison]) -> str:
+    counts = Counter(comparison.difference.verdict for comparison in comparisons)
+    return _joined(
+        f"{counts[v]} {'is' if counts[v] == 1 else 'are'} {v}" for v in (BETTER, WORSE, UNCLEAR) if counts[v]
+    )
+
+
+def _point(found: Sequence[Comparison]) -> tuple[str, str]:
+    method, baseline = found[0].arm.label, found[0].baseline.label
+    verdicts = grouped(found, lambda comparison: comparison.difference.verdict)
+    claims = {
+        BETTER: f"{method} beats {baseline}",
+        WORSE: f"{method} loses to {baseline}",
+        UNCLEAR: f"The seeds are too few to tell {method} from {baseline}",
+    }
+    claim = claims.get(next(iter(verdicts))) if len(verdicts) == 1 else None
+    if len(found) == 1:
+        difference = found[0].difference
+        detail = f"{signed(difference.mean, '+.2f')} points with {found[0].arm.setting.label}"
+        if difference.low is not None and difference.high is not None:
+            detail += f" (95% interval {signed(difference.low, '+.2f')} to {signed(difference.high, '+.2f')})"
+    elif len(verdicts) == 1:
+        detail = f"{_span(found)} points in all {len(found)} settings"
+    else:
+        detail = "; ".join(_share(verdict, verdicts[verdict], len(found)) for verdict in claims if verdict in verdicts)
+    return f"{claim or f'{method} against {baseline}'}:", f"{detail}. {_cost(found)}".strip()
+
+
+def _share(verdict: str, found: Sequence[Comparison], total: int) -> str:
+    named = verdict != UNCLEAR and len(found) <= 3
+    where = f", with {_joined(comparison.arm.setting.label for comparison in found)}" if named else ""
+    return f"{verdict} in {len(found)} of {total} settings ({_span(found)} points{where})"
+
+
+def _span(found: Sequence[Comparison]) -> str:
+    means = [comparison.difference.mean for comparison in found]
+    return " to ".join(dict.fromkeys(signed(mean, "+.2f") for mean in (min(means), max(means))))
+
+
+def _cost(found: Sequence[Comparison]) -> str:
+    costs = []
+    for metric, name in (("seconds", "training time"), ("parameters_inference", "parameters at inference")):
+        if ratios := [ratio for comparison in found if (ratio := comparison.ratio(metric)) is not None]:
+            times = round(fmean(ratios), 2)
+            costs.append(f"the same {name}" if times == 1 else f"{times:g} times the {name}")
+    return f"It takes {_joined(costs)}{', on average' * (len(found) > 1)}." if costs else ""
+
+
+def _variants(comparisons: Sequence[Comparison]) -> Iterator[str]:
+    if variants := [c for c in comparisons if c.arm.variant and c.difference.p is not None]:
+        yield f"Of {counted(len(variants), 'comparison')} of a variant with its plain method, {_tally(variants)}."
+
+
+def _sensitivity(comparisons: Sequence[Comparison], seeds: int) -> Iterator[str]:
+    unclear = [c.difference.detectable for c in comparisons if c.difference.verdict == UNCLEAR]
+    if sizes := [size for size in unclear if size is not None]:
+        span = " to ".join(dict.fromkeys(f"{size:.2f}" for size in (min(sizes), max(sizes))))
+        yield (
+            f"Not distinguishable does not mean equal: in those comparisons, the smallest difference that {seeds} "
+            f"seeds could reliably detect is {span} points."
+        )
+    if comparisons and seeds > 1:
+        yield "Verdicts allow for the number of comparisons, and cover seed noise on this one test set."
+
+
+def _exports(findings: Findings) -> Iterator[str]:
+    for choice in findings.choices:
+        dataset, result = choice.arm.setting.dataset_label, choice.result
+        if choice.chosen:
+            yield (
+                f"For {dataset}, the run to export is {result.run} ({choice.arm.label}), chosen on validation data. "
+                f"Its test accuracy is {result.accuracy:.2f}%."
+            )
+    if without := [c.arm.setting.dataset_label for c in findings.choices if not c.arm.has("val_accuracy")]:
+        yield f"There is no validation data for {_joined(without)}, so no run is named for export."
+
+
+def _joined(parts: Iterable[str]) -> str:
+    *others, last = parts
+    return f"{', '.join(others)} and {last}" if others else last

@@ -1,0 +1,91 @@
+"""From a study's runs to reports/."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+from ensemblab.analysis.findings import Findings, analyse
+from ensemblab.analysis.results import as_frame
+from ensemblab.config.specs import Plan
+from ensemblab.report.dvc_files import write_curves, write_summary
+from ensemblab.report.figures.activations import activation_charts
+from ensemblab.report.figures.canvas import Chart, house_style, save
+from ensemblab.report.figures.errors import error_charts
+from ensemblab.report.figures.evidence import forest_charts, reliability_chart
+from ensemblab.report.figures.heads import head_charts
+from ensemblab.report.figures.maps import map_charts
+from ensemblab.report.figures.training import training_charts
+from ensemblab.report.notes import Caveats, find_caveats
+from ensemblab.report.page import Picture, render_page
+from ensemblab.report.tables.accuracy import accuracy_tables
+from ensemblab.report.tables.classes import class_tables, export_table
+from ensemblab.report.tables.cost import cost_tables
+from ensemblab.report.tables.differences import difference_tables
+from ensemblab.report.tables.formats import write_table
+from ensemblab.report.tables.model import Table
+from ensemblab.report.tables.published import published_tables
+from ensemblab.report.tables.uncertainty import uncertainty_tables
+from ensemblab.study import Study
+
+FOLDERS = ("tables", "figures", "curves")
+
+
+def build_report(study: Study, plan: Plan) -> None:
+    """Replace the report, and nothing else in reports/. The same runs give the same bytes.
+
+    It is built aside and moved in, so a failure leaves no mixture of old and new.
+    """
+    findings = analyse(study, plan)
+    study.reports.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".building-", dir=study.reports) as scratch:
+        _write(study, findings, Path(scratch))
+        for name in FOLDERS:
+            shutil.rmtree(study.reports / name, ignore_errors=True)
+        for path in list(Path(scratch).iterdir()):
+            path.replace(study.reports / path.name)
+
+
+def _write(study: Study, findings: Findings, folder: Path) -> None:
+    for name in FOLDERS:
+        (folder / name).mkdir()
+    as_frame(findings.results).to_csv(folder / "runs.csv", index=False, lineterminator="\n")
+    write_summary(findings, folder / "summary.json")
+    write_curves(findings, folder / "curves")
+    caveats = find_caveats(study, findings)
+    with house_style():
+        sections = {
+            title: [_publish(item, caveats, folder) for item in items if isinstance(item, Chart) or item.rows]
+            for title, items in _contents(study, findings, caveats).items()
+        }
+    page = render_page(findings, caveats.notes(findings.arms, timed=True), sections)
+    (folder / "index.html").write_bytes(page.encode())
+
+
+def _contents(study: Study, findings: Findings, caveats: Caveats) -> dict[str, Iterator[Table | Chart]]:
+    """The page's sections in order. Figures are drawn one at a time, as they are asked for."""
+    return {
+        "Results": chain(accuracy_tables(findings), forest_charts(findings), difference_tables(findings)),
+        "Beside the papers": published_tables(findings),
+        "Cost": cost_tables(findings),
+        "Training": chain(
+            training_charts(findings), head_charts(findings), activation_charts(findings), map_charts(findings)
+        ),
+        "Calibration and diversity": chain(uncertainty_tables(findings), [reliability_chart(findings)]),
+        "Export and classes": chain(
+            [export_table(findings)], error_charts(study, findings, caveats.abouts), class_tables(findings)
+        ),
+    }
+
+
+def _publish(item: Table | Chart, caveats: Caveats, folder: Path) -> Table | Picture:
+    """Write the item's files, with its notes, and return it as the page shows it."""
+    if isinstance(item, Table):
+        table = replace(item, notes=caveats.notes(item.arms, item.timed))
+        write_table(table, folder / "tables")
+        return table
+    save(item, folder / "figures", caveats.scope(item.arms))
+    png = (folder / "figures" / f"{item.name}.png").read_bytes()
+    return Picture(item.name, item.title, item.caption, png, round(105 * item.figure.get_figwidth()))

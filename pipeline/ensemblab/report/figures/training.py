@@ -1,0 +1,60 @@
+"""Training curves, for each family of methods."""
+
+from collections.abc import Iterator, Sequence
+
+from matplotlib.axes import Axes
+
+from ensemblab.analysis.arms import Arm, by_setting
+from ensemblab.analysis.curves import Curve, Histories, own_runs, predictor_curve, teacher_runs
+from ensemblab.analysis.findings import Findings
+from ensemblab.config.methods import METHODS
+from ensemblab.report.figures.canvas import GREY, Chart, band, bands_caption, colour, legend, over_epochs, panels
+
+
+def heldout_name(arm: Arm) -> str:
+    return "Validation" if arm.results[0].runs[0].record.heldout == "val" else "Test"
+
+
+def student_curve(histories: Histories, arm: Arm, metric: str) -> Curve:
+    """The arm's own curve, from the point at which it leaves its teacher's."""
+    own = predictor_curve(histories, own_runs(arm), metric)
+    if arm.job.teacher is None:
+        return own
+    switch = arm.job.teacher.epochs
+    return predictor_curve(histories, teacher_runs(arm), metric).between(switch, switch).then(own)
+
+
+def training_charts(findings: Findings) -> Iterator[Chart]:
+    for family in findings.families:
+        arms = [arm for arm in findings.family(family) if arm.trained and not arm.variant]
+        figure, axes = panels(3 * len(by_setting(arms)))
+        remaining = iter(axes)
+        for setting, found in by_setting(arms).items():
+            heldout = heldout_name(found[0])
+            quantities = {
+                "train_accuracy": "Training accuracy (%)",
+                "heldout_accuracy": f"{heldout} accuracy (%)",
+                "heldout_nll": f"{heldout} NLL (nats)",
+            }
+            for (metric, quantity), panel in zip(quantities.items(), remaining, strict=False):
+                _draw(panel, findings.histories, found, metric)
+                over_epochs(panel, setting.label, quantity)
+        legend(figure)
+        caption = bands_caption(len(findings.plan.seeds))
+        caption += " A student branches off its teacher." * any(arm.job.teacher for arm in arms)
+        caption += " Held-out curves follow SWA's average once it starts." * any(arm.job.swa for arm in arms)
+        caption += " FGE's held-out accuracy is its ensemble's, and its NLL one network's." * any(
+            a.job.fge for a in arms
+        )
+        name = "training" if family == "ine" else f"{family}_training"
+        title = "Training curves" + {"ste": ", STE layers", "transfer": ", transfer learning"}.get(family, "")
+        yield Chart(name, title, caption, figure, arms)
+
+
+def _draw(axes: Axes, histories: Histories, arms: Sequence[Arm], metric: str) -> None:
+    for arm in arms:
+        band(axes, student_curve(histories, arm, metric), colour(arm.info.id), arm.label)
+    for teacher, student in {arm.info.teacher: arm for arm in arms}.items():
+        if teacher and not METHODS[teacher].compared:
+            curve = predictor_curve(histories, teacher_runs(student), metric)
+            band(axes, curve, GREY, METHODS[teacher].label, linestyle=":", zorder=1.9)

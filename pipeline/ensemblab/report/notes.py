@@ -1,0 +1,96 @@
+"""What a reader must know before trusting a number. Each table carries the notes that bear on its own runs."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ensemblab.analysis.arms import Arm
+from ensemblab.analysis.findings import Findings
+from ensemblab.config.methods import METHODS
+from ensemblab.config.specs import Plan
+from ensemblab.data.about import About, about_file, read_about
+from ensemblab.results.folder import Run
+from ensemblab.results.planned import code_digest
+from ensemblab.study import Study
+
+DEMONSTRATION = "A study on the Fashion-MNIST sample demonstrates the pipeline, and is no evidence about the methods."
+
+
+@dataclass(frozen=True)
+class Caveats:
+    """`abouts` lacks a data set whose about.json is gone. `outdated` names the runs that other code trained."""
+
+    plan: Plan
+    abouts: dict[str, About]
+    outdated: frozenset[str]
+
+    def notes(self, arms: Sequence[Arm], timed: bool = False) -> list[str]:
+        runs = {run.record.job.name: run for arm in arms for result in arm.results for run in result.runs}
+        notes = self.scope(arms)
+        if len(precisions := _distinct(run.record.environment.precision for run in runs.values())) > 1:
+            notes.append(f"Mixed precisions: these runs trained in {' and '.join(precisions)}. runs.csv says which.")
+        if timed and len(machines := _distinct(map(machine, runs.values()))) > 1:
+            notes.append(f"Mixed devices, so times are not comparable: {'; '.join(machines)}.")
+        if changed := [name for name in runs if name in self.outdated]:
+            notes.append(
+                f"The source code has changed since {len(changed)} of these {len(runs)} runs trained "
+                f"({', '.join(changed[:3])}{', ...' * (len(changed) > 3)}). Run dvc repro to train them again."
+            )
+        for dataset, label in {arm.setting.dataset: arm.setting.dataset_label for arm in arms}.items():
+            notes += self._data_notes(dataset, label)
+        return notes
+
+    def scope(self, arms: Sequence[Arm]) -> list[str]:
+        """Why the study as a whole is no evidence, if it is none. Figures carry these too."""
+        notes = []
+        if trial := self.plan.trial:
+            notes.append(
+                f"Trial run, shrunk to at most {trial.epochs} epochs and {trial.images:,} images a split: "
+                "it tries the wiring, and its numbers say nothing about the methods."
+            )
+        sampled = {data.name for data in self.plan.datasets if data.source == "fashion-sample"}
+        return notes + [DEMONSTRATION] * any(arm.setting.dataset in sampled for arm in arms)
+
+    def _data_notes(self, dataset: str, label: str) -> Iterator[str]:
+        about, listed = self.abouts.get(dataset), f"data/{dataset}/about/about.json"
+        if about is None:
+            yield f"It is unknown whether training images leak into the test set of {label}: {listed} is missing."
+            return
+        if about.leaks:
+            pairs = counted(len(about.leaks), "pair")
+            yield f"Leak in {label}: {pairs} of identical training and test images. See {listed}."
+        if about.skipped:
+            yield f"Skipped in {label}: {counted(len(about.skipped), 'unreadable file')}. See {listed}."
+
+
+def find_caveats(study: Study, findings: Findings) -> Caveats:
+    folders = {job.dataset: study.data(job.dataset) for job in findings.plan.jobs}
+    abouts = {name: read_about(folder) for name, folder in folders.items() if about_file(folder).is_file()}
+    one_for_each_stage = {METHODS[job.method].stage: job.method for job in findings.plan.jobs}
+    digests = {stage: _current_code(study, method) for stage, method in one_for_each_stage.items()}
+    outdated = frozenset(
+        name
+        for name, run in findings.runs.items()
+        if digests[METHODS[run.record.job.method].stage] not in (None, run.record.inputs.code)
+    )
+    return Caveats(findings.plan, abouts, outdated)
+
+
+def machine(run: Run) -> str:
+    environment = run.record.environment
+    return f"{environment.device}, {counted(environment.threads, 'thread')}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _current_code(study: Study, method: str) -> str | None:
+    """None for results that came without their dvc.yaml or pipeline/."""
+    try:
+        return code_digest(study, method)
+    except (FileNotFoundError, KeyError):
+        return None
+
+
+def _distinct(values: Iterable[str]) -> list[str]:
+    return sorted(set(values))

@@ -1,0 +1,1 @@
+"""The report's tables: what each holds, and how any of them is written."""

@@ -1,0 +1,47 @@
+"""The papers' main tables: accuracy for each family of methods, in the layout of its paper."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from ensemblab.analysis.arms import Arm
+from ensemblab.analysis.findings import Findings
+from ensemblab.report.tables.model import METHOD, Column, Table, blocks, grid, metric_entry, over_seeds
+
+BOLD = "The best mean is bold, which does not make its lead real: see the paired differences."
+
+_accuracy = partial(metric_entry, metric="accuracy", digits=2, best=1)
+_loss = partial(metric_entry, metric="nll", digits=3, best=-1)
+
+
+def accuracy_tables(findings: Findings) -> Iterator[Table]:
+    seeds = len(findings.plan.seeds)
+    for family in findings.families:
+        arms = findings.family(family)
+        caption = f"{over_seeds(seeds)} {_budgets(arms, seeds)} {BOLD}"
+        datasets = {arm.setting.dataset: arm.setting.dataset_label for arm in arms}.values()
+        if family == "ste":
+            columns = [Column(title, dataset) for dataset in datasets for title in ("Loss", "Accuracy")]
+            title, rows = "STE layers: test loss (nats) and accuracy (%)", blocks(arms, [_loss, _accuracy])
+            yield Table("ste", title, caption, [METHOD, *columns], rows, "Model")
+        elif family == "transfer":
+            title, rows = "Transfer learning: test accuracy (%)", blocks(arms, [_accuracy])
+            yield Table("transfer", title, caption, [METHOD, *map(Column, datasets)], rows, "Model")
+        else:
+            name = "accuracy" if family == "ine" else family
+            yield Table(name, "Test accuracy (%)", caption, *grid(arms, _accuracy), "Section")
+
+
+def _budgets(arms: Sequence[Arm], seeds: int) -> str:
+    """Read from the runs, so that the caption cannot promise an equality that they lack."""
+    paired = [arm for arm in arms if arm.per_seed]
+    budgets = {(arm.setting, arm.results[0].epochs) for arm in paired}
+    if len(budgets) > len({setting for setting, _ in budgets}):
+        return "The methods' budgets are not equal: see the table of parameters."
+    epochs = " or ".join(map(str, sorted({epochs for _, epochs in budgets})))
+    sentences = [f"For one data set and model, every method has the same budget ({epochs} epochs)"]
+    sentences[0] += ", its teacher's included." if any(arm.job.teacher for arm in paired) else "."
+    if several := list(dict.fromkeys(arm.info.label for arm in paired if arm.results[0].networks > 1)):
+        sentences.append(f"Several networks at inference: {', '.join(several)}.")
+    if len(paired) < len(arms):
+        sentences.append(f"The deep ensemble is one result from all seeds at {seeds} times the budget, and never bold.")
+    return " ".join(sentences)

@@ -1,0 +1,104 @@
+"""Our figures beside the papers', each with its own budget."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ensemblab.analysis.arms import Arm
+from ensemblab.analysis.findings import Findings
+from ensemblab.analysis.published import published_accuracy, published_gain, published_seconds
+from ensemblab.report.tables.cost import overhead_entry
+from ensemblab.report.tables.model import (
+    BLANK,
+    METHOD,
+    Column,
+    Entry,
+    Row,
+    Table,
+    listing,
+    metric_entry,
+    number,
+    over_seeds,
+    signed,
+    words,
+)
+
+
+def published_tables(findings: Findings) -> Iterator[Table]:
+    """Each is empty unless the study has a paper's own data set and network at full size."""
+    yield _accuracy(findings)
+    yield _time(findings)
+    yield _ste(findings)
+
+
+def _accuracy(findings: Findings) -> Table:
+    def entries(arm: Arm) -> list[Entry]:
+        figure = published_accuracy(arm)
+        assert figure is not None
+        text = f"{figure.accuracy:.2f}" + ("" if figure.sd is None else f" ± {figure.sd:.2f}")
+        return [
+            metric_entry(arm, "accuracy", 2),
+            number(arm.results[0].epochs, ",", arm),
+            Entry(text, {"": figure.accuracy, "sd": figure.sd}),
+            number(figure.epochs, ",") if figure.epochs else Entry("not given"),
+            words(figure.where),
+        ]
+
+    arms = [arm for arm in findings.arms if published_accuracy(arm)]
+    caption = (
+        f"Ours: {over_seeds(len(findings.plan.seeds))} Published: Li et al., ACM TIST 12(5), 2021. "
+        "Their Table 3 copies "
+        "its SGD, SWA and FGE rows from earlier papers, where SGD had fewer epochs than INE has; their Table 5 gives "
+        "no budget. Recipes differ too, so this table places our numbers, and tests nothing."
+    )
+    held_out = dict.fromkeys(a.setting.dataset_label for a in arms if a.info.family == "ine" and a.has("val_accuracy"))
+    if held_out:
+        caption += f" We hold out validation images from {', '.join(held_out)}, where the paper trains on all."
+    columns = [Column(title, group) for group in ("Ours", "Published") for title in ("Accuracy", "Epochs")]
+    columns = [METHOD, *columns, Column("From", "Published", numeric=False)]
+    return Table("published", "Test accuracy (%), beside the INE paper's", caption, columns, listing(arms, entries))
+
+
+def _time(findings: Findings) -> Table:
+    sgd = {arm.setting: arm for arm in findings.arms if arm.info.id == "sgd"}
+
+    def entries(arm: Arm) -> list[Entry]:
+        seconds, reference = published_seconds(arm) or (0, 0)
+        ours, theirs = metric_entry(arm, "seconds", 0), number(seconds, ",")
+        if arm.info.id != "sgd":
+            theirs = overhead_entry(theirs, seconds, reference)
+            if arm.setting in sgd:
+                ours = overhead_entry(ours, arm.spread("seconds").mean, sgd[arm.setting].spread("seconds").mean)
+        return [ours, number(arm.results[0].epochs, ",", arm), theirs]
+
+    return Table(
+        "published_time",
+        "Training time (s), beside the INE paper's",
+        "In brackets, the overhead over SGD. The paper's Table 4 is for a Tesla V100 and PyTorch 1.1, at 300 epochs "
+        "(PreResNet-164: 225), so only the overheads compare.",
+        [METHOD, *map(Column, ("Ours", "Our epochs", "Published"))],
+        listing((arm for arm in findings.arms if published_seconds(arm)), entries),
+        timed=True,
+    )
+
+
+def _ste(findings: Findings) -> Table:
+    rows = []
+    for comparison in findings.comparisons:
+        arm, difference = comparison.arm, comparison.difference
+        if (gain := published_gain(arm)) is None:
+            continue
+        ours, interval = number(difference.mean, "+.2f", arm, comparison.baseline), BLANK
+        if difference.low is not None and difference.high is not None:
+            text = f"[{signed(difference.low, '+.2f')}, {signed(difference.high, '+.2f')}]"
+            interval = replace(ours, text=text, values={"low": difference.low, "high": difference.high})
+        entries = [ours, interval, number(arm.results[0].epochs, ",", arm), number(gain, "+.1f"), number(256, ",")]
+        rows.append(Row([words(arm.label), *entries], arm.setting.label))
+    columns = [Column(title, "Ours") for title in ("Gain", "95% interval", "Epochs")]
+    return Table(
+        "published_ste",
+        "Gain in test accuracy over dropout (points), beside the STE paper's",
+        "Published: Labach et al., arXiv 1911.09669, Section 3.1. The text does not say which noise gave this gain; "
+        "it is set beside dropout, which the paper finds the better one. Its other figures are not reproduced here.",
+        [METHOD, *columns, Column("Gain", "Published"), Column("Epochs", "Published")],
+        rows,
+    )
