@@ -81,8 +81,8 @@ def _members(keys: Labels) -> list[Indices]:
 def _hold_out_groups(labels: Labels, groups: Labels, share: float, rng: np.random.Generator) -> Mask:
     """Whole groups, in random order, and never a class's last.
 
-    A first pass takes those that bring their classes nearer to `share`. Where groups are too large for that to
-    fill the split, a second takes those that bring its total nearer.
+    A first pass takes those that bring both the total and their classes nearer to `share`. Where groups are too
+    large for that to fill the split, a second goes by the total alone, and takes at least one.
     """
     left = np.bincount(labels)
     owed = share * left
@@ -94,11 +94,9 @@ def _hold_out_groups(labels: Labels, groups: Labels, share: float, rng: np.rando
             classes, counts = np.unique(labels[members], return_counts=True)
             if held[members[0]] or (counts >= left[classes]).any():
                 continue
-            if by_class:
-                nearer = np.abs(owed[classes] - counts).sum() < np.abs(owed[classes]).sum()
-            else:
-                nearer = len(members) < 2 * owed.sum() or not held.any()
-            if nearer:
+            helps_total = len(members) < 2 * owed.sum()
+            helps_classes = np.abs(owed[classes] - counts).sum() < np.abs(owed[classes]).sum()
+            if (helps_total and helps_classes) if by_class else (helps_total or not held.any()):
                 held[members] = True
                 left[classes] -= counts
                 owed[classes] -= counts

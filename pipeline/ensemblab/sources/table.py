@@ -27,16 +27,17 @@ SHOWN = 20  # problems
 def read_table(file: Path, *, quiet: bool = False) -> dict[int, Photo]:
     """The photos by line number, in the order of their paths, so that sorting the rows changes no split."""
     try:
-        rows, header = _find_header(file.read_text(encoding="utf-8-sig"), file)
+        text = file.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise UserError(f"{file} is not UTF-8. Save it again as “CSV UTF-8”.") from error
+    delimiter, header_line, header = _find_header(text, file)
     columns = _columns(header, file)
     if not quiet and (unused := [name for place, name in enumerate(header) if name and place not in columns.values()]):
         warn(f"{file}: only the columns {some(ALIASES)} are read, and these are not: {some(unused)}")
     photos, problems = {}, []
-    for line, cells in rows:
+    for line, cells in _rows(text, delimiter, file, strict=True):
         try:
-            if any(cells):
+            if line > header_line and any(cells):
                 photos[line] = _photo(cells, columns, len(header), file.parent)
         except UserError as error:
             problems.append(f"line {line}: {error}")
@@ -48,22 +49,24 @@ def read_table(file: Path, *, quiet: bool = False) -> dict[int, Photo]:
     return dict(sorted(photos.items(), key=lambda item: item[1].name))
 
 
-def _rows(text: str, delimiter: str, file: Path) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+def _rows(text: str, delimiter: str, file: Path, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    """Each row with its first line's number. Unless `strict`, an open quote swallows the rest of the file."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
+    line = 1
     try:
         for cells in reader:
-            yield reader.line_num, [cell.strip() for cell in cells]
+            yield line, [cell.strip() for cell in cells]
+            line = reader.line_num + 1
     except csv.Error as error:
-        raise UserError(f"{file}, line {reader.line_num}: {error}. Is a quote left open?") from error
+        raise UserError(f"{file}, line {line}: {error}. Is a quote left open?") from error
 
 
-def _find_header(text: str, file: Path) -> tuple[Iterator[tuple[int, list[str]]], list[str]]:
-    """The rows after the header, and the header. The delimiter is the one that makes a header appear."""
+def _find_header(text: str, file: Path) -> tuple[str, int, list[str]]:
+    """The delimiter that makes a header appear, the header's line number, and its cells."""
     for delimiter in DELIMITERS:
-        rows = _rows(text, delimiter, file)
-        for _, cells in islice(rows, HEADER_WITHIN):
+        for line, cells in islice(_rows(text, delimiter, file, strict=False), HEADER_WITHIN):
             if _places(cells, "path") and _places(cells, "label"):
-                return rows, cells
+                return delimiter, line, cells
     first = text.strip().partition("\n")[0][:200]
     raise UserError(f"{file} needs a header with the columns `path` and `label`. Its first line is {first!r}.")
 
