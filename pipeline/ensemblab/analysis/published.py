@@ -87,8 +87,11 @@ def published_gain(arm: Arm) -> float | None:
 
 
 def _as_in_tables(arm: Arm) -> bool:
+    """Tables 3 and 4 have M = 2. Table 5 does not give its M."""
     ine = arm.job.ine
-    return not arm.variant and (ine is None or (ine.heads == 2 and ine.objective != "none"))
+    if arm.variant or ine is None:
+        return not arm.variant
+    return ine.objective != "none" and (ine.heads == 2 or arm.info.family == "transfer")
 
 
 def _paper_setting(arm: Arm) -> tuple[str, str] | None:

@@ -15,7 +15,7 @@ from ensemblab.report.tables.model import signed
 
 @dataclass(frozen=True)
 class Answer:
-    """`points` has one for each method and baseline, as (claim, detail)."""
+    """`points` has one for each method and baseline, as (claim, detail). `closing` is paragraphs."""
 
     headline: str
     points: list[tuple[str, str]]
@@ -25,8 +25,11 @@ class Answer:
 def answer(findings: Findings) -> Answer:
     plain = [comparison for comparison in findings.comparisons if not comparison.arm.variant]
     pairs = grouped(plain, lambda comparison: (comparison.arm.key, comparison.baseline.key))
-    closing = [*_variants(findings.comparisons), *_sensitivity(plain, len(findings.plan.seeds)), *_exports(findings)]
-    return Answer(_headline(plain, len(findings.plan.seeds)), [_point(found) for found in pairs.values()], closing)
+    decided_first = sorted(pairs.values(), key=lambda found: all(c.difference.verdict == UNCLEAR for c in found))
+    seeds = len(findings.plan.seeds)
+    paragraphs = [[*_sensitivity(plain, seeds), *_variants(findings.comparisons)], list(_exports(findings))]
+    closing = [" ".join(sentences) for sentences in paragraphs if sentences]
+    return Answer(_headline(plain, seeds), [_point(found) for found in decided_first], closing)
 
 
 def _headline(comparisons: Sequence[Comparison], seeds: int) -> str:
@@ -53,19 +56,20 @@ def _point(found: Sequence[Comparison]) -> tuple[str, str]:
     claims = {
         BETTER: f"{method} beats {baseline}",
         WORSE: f"{method} loses to {baseline}",
-        UNCLEAR: f"The seeds are too few to tell {method} from {baseline}",
+        UNCLEAR: f"{method} cannot be told from {baseline}",
     }
     claim = claims.get(next(iter(verdicts))) if len(verdicts) == 1 else None
     if len(found) == 1:
         difference = found[0].difference
-        detail = f"{signed(difference.mean, '+.2f')} points with {found[0].arm.setting.label}"
+        detail = f"{signed(difference.mean, '+.2f')} points"
         if difference.low is not None and difference.high is not None:
             detail += f" (95% interval {signed(difference.low, '+.2f')} to {signed(difference.high, '+.2f')})"
+        detail += f" with {found[0].arm.setting.label}"
     elif len(verdicts) == 1:
         detail = f"{_span(found)} points in all {len(found)} settings"
     else:
         detail = "; ".join(_share(verdict, verdicts[verdict], len(found)) for verdict in claims if verdict in verdicts)
-    return f"{claim or f'{method} against {baseline}'}:", f"{detail}. {_cost(found)}".strip()
+    return f"{claim or f'{method} against {baseline}'}:", f"{detail}{_cost(found)}."
 
 
 def _share(verdict: str, found: Sequence[Comparison], total: int) -> str:
@@ -80,12 +84,17 @@ def _span(found: Sequence[Comparison]) -> str:
 
 
 def _cost(found: Sequence[Comparison]) -> str:
+    """Over several settings, the mean of the ratios. Parameters are mentioned only where they differ."""
     costs = []
-    for metric, name in (("seconds", "training time"), ("parameters_inference", "parameters at inference")):
-        if ratios := [ratio for comparison in found if (ratio := comparison.ratio(metric)) is not None]:
-            times = round(fmean(ratios), 2)
-            costs.append(f"the same {name}" if times == 1 else f"{times:g} times the {name}")
-    return f"It takes {_joined(costs)}{', on average' * (len(found) > 1)}." if costs else ""
+    if times := [ratio for comparison in found if (ratio := comparison.ratio("seconds"))]:
+        extra = round(100 * (fmean(times) - 1))
+        costs.append(
+            f"{abs(extra)}% {'more' if extra > 0 else 'less'} training time" if extra else "the same training time"
+        )
+    sizes = [ratio for comparison in found if (ratio := comparison.ratio("parameters_inference"))]
+    if sizes and (size := round(fmean(sizes), 2)) != 1:
+        costs.append(f"{size:g} times the parameters at inference")
+    return f", for {_joined(costs)}" if costs else ""
 
 
 def _variants(comparisons: Sequence[Comparison]) -> Iterator[str]:
@@ -98,11 +107,12 @@ def _sensitivity(comparisons: Sequence[Comparison], seeds: int) -> Iterator[str]
     if sizes := [size for size in unclear if size is not None]:
         span = " to ".join(dict.fromkeys(f"{size:.2f}" for size in (min(sizes), max(sizes))))
         yield (
-            f"Not distinguishable does not mean equal: in those comparisons, the smallest difference that {seeds} "
-            f"seeds could reliably detect is {span} points."
+            f"Where there is no verdict, the seeds are too few to tell: the smallest difference that {seeds} seeds "
+            f"could reliably detect there is {span} points."
         )
     if comparisons and seeds > 1:
-        yield "Verdicts allow for the number of comparisons, and cover seed noise on this one test set."
+        yield "Verdicts allow for the number of comparisons, and intervals do not."
+        yield "Both cover only seed noise, on this one test set."
 
 
 def _exports(findings: Findings) -> Iterator[str]:

@@ -30,9 +30,9 @@ _COLOURS = {
     "sgd": "#000000",
     "ine": "#D55E00",
     "swa": "#0072B2",
-    "ine_plus": "#E69F00",
+    "ine_plus": "#CC79A7",
     "fge": "#009E73",
-    "ine_plus_plus": "#CC79A7",
+    "ine_plus_plus": "#E69F00",
     "deep_ensemble": "#56B4E9",
     "dense": "#999933",
     "dropout": "#332288",
@@ -53,6 +53,8 @@ _STYLE: dict[str, Any] = {
     "axes.grid": True,
     "axes.axisbelow": True,
     "axes.formatter.useoffset": False,
+    "figure.constrained_layout.w_pad": 0.08,
+    "figure.constrained_layout.h_pad": 0.07,
     "grid.color": "#E8E8E8",
     "lines.linewidth": 1.4,
     "legend.frameon": False,
@@ -92,11 +94,11 @@ def fitted(text: str, width: int, lines: int = 2) -> str:
 
 
 def panels(count: int, across: int = 3, size: tuple[float, float] = (3.3, 2.5)) -> tuple[Figure, list[Axes]]:
-    """`count` axes of about `size` inches each, in reading order. A lone one gets more room."""
+    """`count` axes of about `size` inches each, in reading order. One or two get more room."""
     across = min(across, count)
     down = math.ceil(count / across)
-    scale = 1.4 if count == 1 and size[0] < 4.5 else 1.0
-    figure = Figure((scale * size[0] * across, scale * size[1] * down + 0.4), DPI, layout="constrained")
+    width, height = (5.6, 3.3) if count == 1 else (4.4, 3.0) if count == 2 else size
+    figure = Figure((width * across, height * down + 0.4), DPI, layout="constrained")
     return figure, [figure.add_subplot(down, across, index + 1) for index in range(count)]
 
 

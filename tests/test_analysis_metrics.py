@@ -1,0 +1,101 @@
+"""Metrics against values worked by hand, and temperature scaling against SciPy."""
+
+import numpy as np
+import pytest
+from scipy import optimize, special
+
+from ensemblab.analysis import metrics
+from ensemblab.analysis.calibration import Outputs, ensemble_equivalent, ensemble_nlls, fit_temperature, scaled_nll
+
+PROBABILITIES = np.array([[0.9, 0.05, 0.05], [0.88, 0.1, 0.02], [0.25, 0.5, 0.25], [0.7, 0.2, 0.1]])
+LABELS = np.array([0, 1, 1, 1])  # right, wrong, right, wrong; no image of class 2
+PREDICTIONS = metrics.Predictions.of(PROBABILITIES, LABELS)
+
+
+def test_ece_pools_the_images_of_a_bin_before_taking_the_gap():
+    # 0.9 and 0.88 share a bin, with one of the two right.
+    assert metrics.ece(PREDICTIONS) == pytest.approx((2 * 0.39 + 0.5 + 0.7) / 4)
+
+
+def test_full_confidence_falls_in_the_last_bin():
+    counts, _, _ = metrics.reliability(metrics.Predictions.of(np.array([[1.0, 0.0]]), np.array([0])))
+    assert counts.tolist() == [0] * 14 + [1]
+
+
+def test_brier_sums_squared_errors_over_classes():
+    assert metrics.brier(PROBABILITIES, LABELS) == pytest.approx((0.015 + 1.5848 + 0.375 + 1.14) / 4)
+
+
+def test_confusion_has_true_classes_in_rows():
+    assert metrics.confusion(PREDICTIONS).tolist() == [[1, 0, 0], [2, 1, 0], [0, 0, 0]]
+
+
+def test_balanced_accuracy_leaves_out_a_class_without_test_images():
+    assert metrics.recall(PREDICTIONS) == pytest.approx([100, 100 / 3, np.nan], nan_ok=True)
+    assert metrics.balanced_accuracy(PREDICTIONS) == pytest.approx(200 / 3)
+
+
+def test_mistakes_come_most_confident_first():
+    assert metrics.confident_mistakes(PREDICTIONS, 5).tolist() == [1, 3]
+
+
+def test_disagreement_and_accuracy_of_members():
+    votes = np.array([[0, 1, 1, 1], [0, 1, 2, 0], [0, 1, 1, 2]])  # pairs differ on 2, 1 and 2 images
+    assert metrics.disagreement(votes) == pytest.approx(100 * 5 / 12)
+    assert metrics.member_accuracy(votes, LABELS) == pytest.approx(100 * 9 / 12)
+    assert metrics.disagreement(votes[:1]) is None
+
+
+def noisy(seed, scale=1.0, images=300):
+    labels = np.arange(images) % 5
+    return scale * (np.random.default_rng(seed).normal(size=(images, 5)) + 1.5 * np.eye(5)[labels]), labels
+
+
+def reference_nll(logits, labels, temperature=1.0):
+    return -special.log_softmax(logits / temperature, axis=1)[np.arange(len(labels)), labels].mean()
+
+
+def reference_temperature(logits, labels):
+    found = optimize.minimize_scalar(lambda t: reference_nll(logits, labels, np.exp(t)), bounds=(-4.6, 4.6))
+    return np.exp(found.x)
+
+
+@pytest.mark.parametrize("scale", [0.03, 1.0, 4.0, 90.0])
+def test_temperature_is_the_one_scipy_finds(scale):
+    assert fit_temperature(*noisy(0, scale)) == pytest.approx(reference_temperature(*noisy(0, scale)), rel=1e-3)
+
+
+def test_temperature_stays_in_bounds_when_every_answer_is_right_or_wrong():
+    logits = np.array([[1.0, 0.0], [0.0, 1.0]])
+    assert 0.01 <= fit_temperature(logits, np.array([0, 1])) < 0.1
+    assert fit_temperature(logits, np.array([1, 0])) == pytest.approx(100, rel=1e-3)
+
+
+def test_temperature_comes_from_validation_data_even_where_test_data_would_choose_another():
+    test, val = noisy(0, 1.0), noisy(1, 5.0)
+    expected = reference_nll(*test, reference_temperature(*val))
+    assert scaled_nll(Outputs(*test, *val)) == pytest.approx(expected, rel=1e-4)
+
+
+def test_without_validation_data_no_image_is_scored_at_a_temperature_that_it_helped_to_fit():
+    # Alone, the right image asks for a sharp temperature, at which the wrong one costs dearly.
+    logits, labels = np.array([[1.0, 0.0], [1.0, 0.0]]), np.array([0, 1])
+    assert scaled_nll(Outputs(logits, labels)) > 5  # fitted on both, it would be ln 2
+
+
+def test_ensembles_of_two_among_three_networks_cover_every_pair():
+    networks = [Outputs(*noisy(seed), *noisy(seed + 10)) for seed in range(3)]
+    expected = []
+    for pair in ((0, 1), (0, 2), (1, 2)):
+        test, val = (
+            np.log(np.mean([special.softmax(getattr(networks[i], split), axis=1) for i in pair], axis=0))
+            for split in ("test", "val")
+        )
+        labels = networks[0].test_labels
+        expected.append(reference_nll(test, labels, reference_temperature(val, labels)))
+    assert ensemble_nlls(networks) == pytest.approx([np.mean(expected)], rel=1e-4)
+
+
+@pytest.mark.parametrize(("nll", "networks"), [(1.2, 1), (0.9, 1.5), (0.8, 2), (0.725, 2.75), (0.1, 3)])
+def test_ensemble_equivalent_is_interpolated_and_clamped(nll, networks):
+    assert ensemble_equivalent(nll, [1.0, 0.8, 0.7]) == pytest.approx(networks)

@@ -1,0 +1,242 @@
+"""The whole report, built from made-up runs."""
+
+import csv
+import json
+import re
+import shutil
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import pandas as pd
+import pytest
+from markdown_it import MarkdownIt
+
+from ensemblab.analysis.results import results_frame
+from ensemblab.config import methods
+from ensemblab.errors import UserError
+from ensemblab.report.build import build_report
+from ensemblab.results.folder import read_run
+from synthetic import finished_study, params, rewrite
+
+AWKWARD = r"a_b 5% & <i>|$x^$ \no #1 {*[~`"
+CLASSES = ["=1+1", "[$\\oops$]", "<script>café 猫", "-2"]
+GRID = {"datasets": ["toy"], "models": ["cnn"]}
+EVERYTHING = params(
+    title=AWKWARD,
+    trial={"epochs": 10, "images": 999},
+    datasets={"toy": {"source": "fashion-sample", "label": AWKWARD}},
+    models={"cnn": {"arch": "small-cnn", "label": "=α ± δ²"}, "lenet": {"arch": "small-lenet"}},
+    ine={**GRID, "variants": {"m1": {"heads": 1, "label": "M = 1"}}},
+    ste={"datasets": ["toy"], "models": ["lenet"]},
+    transfer=GRID,
+)
+
+
+class Page(HTMLParser):
+    """A page's tags with their attributes, and the text of each cell and heading."""
+
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.cells, self.inside = [], [], False
+        self.feed(html)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append((tag, dict(attrs)))
+        if tag in ("td", "th", "h1"):
+            self.cells.append("")
+            self.inside = True
+
+    def handle_endtag(self, tag):
+        self.inside &= tag not in ("td", "th", "h1")
+
+    def handle_data(self, data):
+        if self.inside:
+            self.cells[-1] += data
+
+
+def text(study, name):
+    return (study.reports / name).read_text(encoding="utf-8-sig")
+
+
+def contents(study):
+    return {str(p.relative_to(study.reports)): p.read_bytes() for p in study.reports.rglob("*") if p.is_file()}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    study, plan = finished_study(tmp_path_factory.mktemp("study"), EVERYTHING, CLASSES, skill={"swa": 2, "l2sp": -1.5})
+    build_report(study, plan)
+    return study, plan
+
+
+@pytest.fixture(scope="module")
+def study(finished):
+    return finished[0]
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """One seed of two STE arms, without validation data."""
+    raw = params(
+        seeds=[1],
+        skip=["dense", "ste_dropconnect"],
+        datasets={"toy": {"source": "svhn", "validation": 0.0}},
+        ine={},
+        ste={"datasets": ["toy"], "models": ["lenet"], "restore_best": False},
+    )
+    study, plan = finished_study(tmp_path_factory.mktemp("small"), raw)
+    build_report(study, plan)
+    return study, plan, raw
+
+
+def test_a_study_of_all_families_gets_every_table_and_figure_in_every_format(study):
+    tables = "accuracy ste transfer time ste_time transfer_time parameters calibration diversity differences "
+    tables += "differences_nll export balanced_accuracy recall.toy.cnn recall.toy.lenet"
+    figures = "training ste_training transfer_training kl heads switch ste_activations maps.toy.cnn forest "
+    figures += "reliability confusion.toy mistakes.toy"
+    assert set(contents(study)) == {
+        *("index.html", "runs.csv", "summary.json", "curves/accuracy.csv", "curves/kl.csv", "curves/template.json"),
+        *(f"tables/{name}.{kind}" for name in tables.split() for kind in ("md", "tex", "csv")),
+        *(f"figures/{name}.{kind}" for name in figures.split() for kind in ("png", "pdf")),
+    }
+
+
+def test_runs_csv_keeps_every_bit(finished):
+    saved, frame = list(csv.DictReader(text(finished[0], "runs.csv").splitlines())), results_frame(*finished)
+    for metric in ("accuracy", "nll", "ece"):
+        assert [float(row[metric]) for row in saved] == frame[metric].tolist()
+    assert [row["seed"] for row in saved[:3]] == ["1", "2", "3"]
+
+
+def test_summary_and_accuracy_table_are_pandas_means_of_runs_csv(study):
+    runs = pd.read_csv(study.reports / "runs.csv").query("method == 'ine' and variant == 'm1'")
+    mean, sd = runs.accuracy.mean(), runs.accuracy.std()
+    assert json.loads(text(study, "summary.json"))["toy"]["cnn"]["ine-m1"] == pytest.approx(
+        {"accuracy": mean, "accuracy_sd": sd, "nll": runs.nll.mean(), "val_accuracy": runs.val_accuracy.mean(), "n": 3}
+    )
+    row = pd.read_csv(study.reports / "tables/accuracy.csv").set_index("Method").loc["INE, M = 1"]
+    assert row.iloc[1:4].tolist() == pytest.approx([mean, sd, 3])
+    assert re.search(rf"INE, M = 1 +\| +{mean:.2f} ± {sd:.2f}", text(study, "tables/accuracy.md"))
+
+
+def test_curves_are_means_over_seeds_at_epochs_of_the_whole_budget(study):
+    curve = pd.read_csv(study.reports / "curves/kl.csv").query("series == 'toy/cnn/ine teacher to heads'")
+    histories = [read_run(study.run(f"toy/cnn/ine-plain/seed{seed}")).history() for seed in (1, 2, 3)]
+    assert curve.epoch.tolist() == [9, 10]
+    assert curve.kl.iloc[-1] == pytest.approx(sum(history[-1]["kl_teacher_student"] for history in histories) / 3)
+
+
+def test_only_the_best_method_is_bold(study):
+    assert re.findall(r"^\| (.*?) +\| +\*\*", text(study, "tables/accuracy.md"), re.MULTILINE) == ["SWA"]
+    assert re.findall(r"^(.*) & \\textbf", text(study, "tables/accuracy.tex"), re.MULTILINE) == ["SWA"]
+
+
+def test_the_time_table_gives_the_overhead_over_sgd(study):
+    assert re.search(r"\| INE\+ +\| +12.0 ± 0.0 \(\+20.0%\)", text(study, "tables/time.md"))
+
+
+def test_the_page_opens_with_the_planted_effects(study):
+    opening = text(study, "index.html").split("<table>")[0]
+    for claim in (
+        "SWA beats SGD",
+        "L²-SP loses to L²",
+        "FGE cannot be told from SGD",
+        "the run to export is toy/cnn/swa/",
+    ):
+        assert claim in opening
+
+
+def test_every_table_in_every_format_says_that_it_is_a_trial_and_a_demonstration(study):
+    for path in (study.reports / "tables").iterdir():
+        assert "Trial run" in path.read_text(encoding="utf-8"), path.name
+        assert "no evidence about the methods" in path.read_text(encoding="utf-8"), path.name
+    for before in text(study, "index.html").split("<table>")[:-2]:  # the last table lists the runs
+        assert "Trial run" in before
+
+
+def test_the_page_needs_nothing_else_and_its_cells_lead_to_their_runs(study):
+    page = Page(text(study, "index.html"))
+    assert all(attributes["src"].startswith("data:") for _, attributes in page.tags if "src" in attributes)
+    targets = {f"#{attributes['id']}" for _, attributes in page.tags if "id" in attributes}
+    links = {attributes["href"] for tag, attributes in page.tags if tag == "a"}
+    assert "#runs/toy/cnn/ine_plus_plus-m1" in links
+    assert links <= targets
+    assert set(pd.read_csv(study.reports / "runs.csv").run) <= set(page.cells)
+
+
+def test_a_users_text_stays_text_in_html_markdown_and_spreadsheets(study):
+    page = Page(text(study, "index.html"))
+    assert {AWKWARD, *CLASSES} <= set(page.cells)
+    assert not {"script", "i"} & {tag for tag, _ in page.tags}
+    render = MarkdownIt("commonmark").enable("table").render
+    assert set(CLASSES) <= set(Page(render(text(study, "tables/recall.toy.cnn.md"))).cells)
+    assert f"{AWKWARD} / =α ± δ²" in Page(render(text(study, "tables/accuracy.md"))).cells
+    names = pd.read_csv(study.reports / "tables/recall.toy.cnn.csv").Class.tolist()
+    assert names == ["'=1+1", CLASSES[1], CLASSES[2], "'-2"]
+
+
+@pytest.mark.skipif(not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs pdflatex and pdftotext")
+def test_every_table_compiles_and_shows_a_users_text(study, tmp_path):
+    tables = "\\clearpage\n".join(path.read_text(encoding="ascii") for path in study.reports.glob("tables/*.tex"))
+    preamble = "\\documentclass{article}\\usepackage{booktabs,graphicx}\\begin{document}\n"
+    (tmp_path / "all.tex").write_text(f"{preamble}{tables}\\end{{document}}")
+    command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "all.tex"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace", check=False)
+    assert done.returncode == 0, done.stdout[-2000:]
+    assert "Overfull" not in done.stdout
+    shown = subprocess.check_output(["pdftotext", "all.pdf", "-"], cwd=tmp_path, text=True)
+    for piece in ("5% &", "<i>|$x", "\\no #1", "[$\\oops$]", "=1+1", "[U+732B]"):
+        assert piece in shown
+
+
+def test_the_same_runs_give_the_same_bytes_elsewhere_without_torch_or_mlflow(small, tmp_path):
+    study, plan, _ = small
+    shutil.copytree(study.root, tmp_path, dirs_exist_ok=True)
+    for stray in ("tables/old.md", "sweeps/kept.csv"):
+        (tmp_path / "reports" / stray).parent.mkdir(exist_ok=True)
+        (tmp_path / "reports" / stray).write_text("stray")
+    script = (
+        "import sys, pathlib; sys.modules['torch'] = sys.modules['mlflow'] = None\n"
+        "from ensemblab.report.build import Plan, Study, build_report\n"
+        "build_report(Study.at(pathlib.Path()), Plan.model_validate_json(sys.stdin.read()))"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, input=plan.model_dump_json(), text=True, check=True)
+    assert contents(study.at(tmp_path)) == {**contents(study), "sweeps/kept.csv": b"stray"}
+    assert not any(b"CreationDate" in content for content in contents(study).values())
+
+
+def test_training_again_to_equal_logits_changes_neither_accuracy_tables_nor_summary(small, tmp_path):
+    again, plan = finished_study(tmp_path, small[2], salt="again")
+    build_report(again, plan)
+    before, after = contents(small[0]), contents(again)
+    changed = {name for name in before if before[name] != after[name]}
+    assert changed == {"index.html", "runs.csv", *(f"tables/ste_time.{kind}" for kind in ("md", "tex", "csv"))}
+
+
+def test_one_seed_without_validation_data_gets_no_deviation_no_verdict_and_no_export(small):
+    study = small[0]
+    page = text(study, "index.html")
+    assert "there is no verdict" in page
+    assert "There is no validation data for SVHN" in page
+    assert "±" not in page
+    assert set(json.loads(text(study, "summary.json"))["toy"]["lenet"]["dropout"]) == {"accuracy", "nll", "n"}
+    assert text(study, "curves/kl.csv") == "epoch,kl,series\n"
+
+
+def test_a_refused_report_leaves_the_last_one_whole(small, tmp_path):
+    shutil.copytree(small[0].root, tmp_path, dirs_exist_ok=True)
+    study = small[0].at(tmp_path)
+    rewrite(study, "toy/lenet/dropout/seed1", inputs={"data": "other"})
+    with pytest.raises(UserError, match="toy/lenet/dropout/seed1: trained on other data"):
+        build_report(study, small[1])
+    assert contents(study) == contents(small[0])
+
+
+def test_a_newly_registered_method_is_reported_against_its_baseline(small, tmp_path, monkeypatch):
+    added = methods.MethodInfo("mixup", "Mixup", "ste", "ste", "mixup:Mixup", baselines=("dropout",))
+    monkeypatch.setitem(methods.METHODS, "mixup", added)
+    study, plan = finished_study(tmp_path, small[2])
+    build_report(study, plan)
+    assert "| Mixup " in text(study, "tables/ste.md")
+    assert re.search(r"\| Mixup +\| Dropout", text(study, "tables/differences.md"))

@@ -1,0 +1,66 @@
+"""The warnings that tables carry, and long tables in LaTeX."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from ensemblab.analysis.findings import analyse
+from ensemblab.report.notes import find_caveats
+from ensemblab.report.tables.formats import as_latex
+from ensemblab.report.tables.model import Column, Row, Table, words
+from ensemblab.results.planned import code_digest
+from synthetic import finished_study, params, rewrite
+
+REPOSITORY = Path(__file__).resolve().parent.parent
+
+
+def notes(study, plan, method, timed=False):
+    findings = analyse(study, plan)
+    return " ".join(find_caveats(study, findings).notes([a for a in findings.arms if a.key == method], timed))
+
+
+@pytest.fixture
+def finished(tmp_path):
+    return finished_study(tmp_path, params(seeds=[1, 2]), images=12)
+
+
+def test_a_clean_study_has_no_notes(finished):
+    assert notes(*finished, "ine", timed=True) == ""
+
+
+def test_a_teacher_in_another_precision_is_noted_for_its_students_only(finished):
+    rewrite(finished[0], "toy/cnn/sgd_teacher/seed2", environment={"precision": "bf16"})
+    assert "bf16 and float32" in notes(*finished, "ine")
+    assert notes(*finished, "sgd") == ""
+
+
+def test_mixed_devices_are_noted_only_beside_times(finished):
+    rewrite(finished[0], "toy/cnn/sgd/seed2", environment={"device": "NVIDIA H100"})
+    assert "NVIDIA H100" in notes(*finished, "sgd", timed=True)
+    assert notes(*finished, "sgd") == ""
+
+
+def test_runs_that_other_code_trained_are_named(finished):
+    study, plan = finished
+    shutil.copy(REPOSITORY / "dvc.yaml", study.root)
+    assert notes(study, plan, "sgd") == ""  # without pipeline/, nothing is known
+    shutil.copytree(REPOSITORY / "pipeline", study.root / "pipeline", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(REPOSITORY / "stages", study.root / "stages")
+    rewrite(study, "toy/cnn/sgd/seed1", inputs={"code": code_digest(study, "sgd")})
+    assert "changed since 1 of these 2 runs trained (toy/cnn/sgd/seed2)" in notes(study, plan, "sgd")
+
+
+def test_leaks_and_skipped_files_are_counted_without_their_paths(tmp_path):
+    about = {"leaks": [("/photos/a.jpg", "/photos/b.jpg")], "skipped": ["/photos/c.jpg", "/photos/d.jpg"]}
+    found = notes(*finished_study(tmp_path, params(seeds=[1]), about=about), "sgd")
+    assert "1 pair of identical training and test images" in found
+    assert "2 unreadable files" in found
+    assert "/photos" not in found
+
+
+def test_a_long_table_is_set_over_pages_that_each_repeat_its_section_and_notes():
+    rows = [Row([words(f"class {index}")], "Birds") for index in range(70)]
+    source = as_latex(Table("long", "Long", "", [Column("Class")], rows, notes=["Trial run"]))
+    assert [source.count(piece) for piece in (r"\begin{table}", "Birds", "Trial run", r"\label")] == [3, 3, 3, 1]
+    assert source.count("class ") == 70
