@@ -173,6 +173,12 @@ def test_a_faulty_csv_names_the_line_and_the_cause(root, table, cause):
         prepared(root, table)
 
 
+def test_invisible_differences_between_spaces_make_no_new_class(root):
+    paint(root, CSV_IMAGES)
+    table = CSV.replace("cat,train", "big\u00a0cat,train").replace("cat,val", "big  cat ,val")
+    assert prepared(root, table)[0]["val"] == {3: "big cat"}
+
+
 def test_a_csv_in_another_encoding_is_refused(root):
     paint(root, CSV_IMAGES)
     (root / "list.csv").write_bytes(CSV.encode("cp1252"))

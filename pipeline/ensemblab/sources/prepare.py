@@ -82,7 +82,7 @@ def _summarise(spec: DataSpec, info: DataInfo, about: About) -> None:
     counts, per_class = info.counts, about.class_counts["train"]
     print(
         f"{spec.name}: {counts['train']:,} training, {counts['val']:,} validation and {counts['test']:,} test images "
-        f"of {' × '.join(map(str, info.shape))}; {len(info.classes):,} classes of {min(per_class):,} to "
+        f"of {'x'.join(map(str, info.shape))}; {len(info.classes):,} classes of {min(per_class):,} to "
         f"{max(per_class):,} training images"
     )
     untested = [name for name, count in zip(info.classes, about.class_counts["test"], strict=True) if not count]

@@ -99,8 +99,9 @@ def _photo(cells: list[str], columns: dict[str, int], width: int, folder: Path) 
     path = folder / written
     if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises for a name that is too long)
         raise UserError(f"there is no file {path}")
-    group = as_text(row.get("group", "")).casefold()
-    return Photo(path, as_text(Path(written).as_posix()), as_text(row["label"]), split, group)
+    # Doubled and no-break spaces cannot be seen in a spreadsheet, so they make no other class or group.
+    label, group = (as_text(" ".join(row.get(column, "").split())) for column in ("label", "group"))
+    return Photo(path, as_text(Path(written).as_posix()), label, split, group.casefold())
 
 
 def _repeats(photos: dict[int, Photo]) -> Iterator[str]:
