@@ -12,6 +12,8 @@ from dvc.repo.reproduce import get_active_graph, plan_repro
 
 from ensemblab.errors import UserError
 
+WITHOUT_GIT = {"core": {"no_scm": True}}
+
 
 @contextmanager
 def inside(root: Path) -> Iterator[None]:
@@ -24,15 +26,16 @@ def inside(root: Path) -> Iterator[None]:
         raise UserError(f"DVC: {error}{cause}") from error
 
 
-def open_repository(root: Path, git: bool = True) -> Any:
-    """A folder that git does not know, such as a ZIP download, is opened without it."""
+def open_repository(root: Path, config: dict[str, Any] | None = None) -> Any:
+    """`config` goes on top of DVC's own. A folder that git does not know, such as a ZIP download, opens too."""
     if not (root / ".dvc").is_dir():
         raise UserError(f"{root} has no .dvc folder, so it is not a study. Make one: ensemblab init DIR")
     for name in ("dvc", "dvc_data", "dvc_objects"):
         logging.getLogger(name).setLevel(logging.ERROR)  # this turns its progress bars off too
-    git = git and any((folder / ".git").exists() for folder in (root, *root.parents))
+    if not any((folder / ".git").exists() for folder in (root, *root.parents)):
+        config = {**(config or {}), **WITHOUT_GIT}
     with inside(root):
-        return Repo(str(root), config=None if git else {"core": {"no_scm": True}})
+        return Repo(str(root), config=config)
 
 
 def stages_in_order(repo: Any) -> dict[Any, list[Any]]:

@@ -30,7 +30,7 @@ def stale_jobs(study: Study, plan: Plan) -> set[str]:
     `plan` may be newer than plan/. Whatever reads a stale stage's output counts as stale, though
     DVC will spare it if that output comes out the same.
     """
-    with open_repository(study.root, git=False) as repo, inside(study.root):
+    with open_repository(study.root) as repo, inside(study.root):
         stages = stages_in_order(repo)
         known: dict[Path, Hashed | None] = dict(_spec_hashes(study, plan))
         outputs: dict[Path, Any] = {}  # None for those of a stale stage

@@ -1,0 +1,219 @@
+"""The Dask workers that stages run on: admitting them, placing a stage on each, and noticing their loss."""
+
+import logging
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import dask
+from distributed import Client, Future, KilledWorker, LocalCluster
+
+from ensemblab.errors import UserError
+from ensemblab.execution import worker
+from ensemblab.execution.placement import (
+    Machine,
+    Placement,
+    Resources,
+    chosen_threads,
+    local_jobs,
+    next_gpu,
+    this_machine,
+)
+from ensemblab.study import Study
+
+LOOPBACK = "127.0.0.1"
+CENSUS_SECONDS = 2.0
+# Dask always opens an HTTP port beside each server. Without routes it serves nothing.
+LOCAL_SETTINGS = {
+    "distributed.scheduler.http.routes": [],
+    "distributed.worker.http.routes": [],
+    "distributed.worker.profile.enabled": False,
+    "distributed.scheduler.worker-ttl": None,  # a suspended laptop has lost no worker
+    "distributed.admin.tick.limit": "1h",
+}
+
+
+@dataclass
+class Slot:
+    """An admitted worker. It runs one stage at a time."""
+
+    machine: Machine
+    gpu: str | None
+    future: "Future[int | None] | None" = None
+    ticket: object = None
+
+    @property
+    def device(self) -> tuple[Machine, str | None]:
+        return self.machine, self.gpu
+
+
+@dataclass
+class Pool:
+    """Each stage is pinned to one worker, so Dask never runs one again behind the driver's back."""
+
+    client: Client
+    token: Path
+    asked: Resources
+    say: Callable[[str], None]
+    slots: dict[str, Slot] = field(default_factory=dict)
+    _refused: set[str] = field(default_factory=set)
+    _wake: SimpleQueue[object] = field(default_factory=SimpleQueue)
+    _counted: float = 0.0
+    _present: set[str] = field(default_factory=set)
+
+    @property
+    def busy(self) -> int:
+        return sum(slot.future is not None for slot in self.slots.values())
+
+    @property
+    def has_room(self) -> bool:
+        return self._free() is not None and self.busy < (self.asked.jobs or len(self.slots))
+
+    def submit(self, ticket: object, order: worker.Order) -> None:
+        """`collect` gives `ticket` back with the stage's exit status."""
+        address = self._free()
+        assert address is not None
+        slot = self.slots[address]
+        sharers = min(len(self._on(slot.machine)), self.asked.jobs or len(self.slots))
+        placement = Placement(chosen_threads(self.asked) or max(1, slot.machine.cores // sharers), slot.gpu)
+        slot.ticket = ticket
+        slot.future = self.client.submit(
+            worker.run_stage, self.token.name, order, placement, workers=[address], pure=False
+        )
+        slot.future.add_done_callback(self._wake.put)
+
+    def collect(self, timeout: float) -> list[tuple[Any, int | None]]:
+        """The stages that have ended, waiting up to `timeout` for one. A lost one has None for its status."""
+        with suppress(Empty):
+            self._wake.get(timeout=timeout)
+        if time.monotonic() - self._counted > CENSUS_SECONDS:
+            for refusal in self.census():
+                self.say(f"warning: {refusal} It gets no work.")
+        ended = []
+        for address, slot in list(self.slots.items()):
+            if slot.future and (slot.future.done() or address not in self._present):
+                ended.append((slot.ticket, _status(slot.future)))
+                slot.future.cancel()
+                slot.future = None
+                if ended[-1][1] is None:
+                    self._counted = 0.0
+            if address not in self._present:
+                del self.slots[address]
+        return ended
+
+    def census(self) -> list[str]:
+        """Admit the workers that are new. Returns the reason for each one refused."""
+        try:
+            self._present = set(self.client.nthreads())
+        except (OSError, RuntimeError, AttributeError) as error:  # the last from a client that has closed itself
+            raise UserError("The Dask scheduler is gone. Start it and run the same command again.") from error
+        self._counted = time.monotonic()
+        new = sorted(self._present - self.slots.keys() - self._refused)
+        if not new:
+            return []
+        device = os.environ.get("ENSEMBLAB_DEVICE")
+        found = self.client.run(worker.inspect, str(self.token), device, workers=new, on_error="return")
+        ours, refusals = worker.versions(), []
+        for address, inspection in found.items():
+            if isinstance(inspection, OSError):  # it left meanwhile; the next census will tell
+                continue
+            if fault := _fault(inspection, ours, self.token):
+                self._refused.add(address)
+                refusals.append(f"The worker at {address} {fault}.")
+            else:
+                machine = inspection.machine
+                self.slots[address] = Slot(machine, next_gpu(machine, [slot.gpu for slot in self._on(machine)]))
+        return refusals
+
+    def stop(self) -> None:
+        """Ask every stage to save and end. `collect` still reports them."""
+        if self.slots and self.client.status == "running":
+            with suppress(OSError):
+                self.client.run(worker.stop, self.token.name, workers=list(self.slots), on_error="ignore")
+
+    def _on(self, machine: Machine) -> list[Slot]:
+        return [slot for slot in self.slots.values() if slot.machine == machine]
+
+    def _free(self) -> str | None:
+        """The idle worker whose GPU, or else machine, is the least busy."""
+        busy = [slot.device for slot in self.slots.values() if slot.future]
+        idle = [address for address, slot in self.slots.items() if not slot.future]
+        return min(idle, key=lambda address: busy.count(self.slots[address].device), default=None)
+
+
+def _status(future: "Future[int | None]") -> int | None:
+    if not future.done() or future.cancelled():
+        return None
+    try:
+        status: int | None = future.result(timeout=10)
+    except (KilledWorker, TimeoutError):
+        return None
+    return status
+
+
+def _fault(inspection: worker.Inspection | Exception, ours: dict[str, str], token: Path) -> str | None:
+    if isinstance(inspection, Exception):
+        return f"cannot run this ensemblab ({inspection!r}). Start it in the same environment"
+    if not inspection.sees_study:
+        return f"cannot read and write {token.parents[2]}. Share the study's folder with it, at that path"
+    other = [
+        f"{name} {inspection.versions.get(name)}, not {ours[name]}"
+        for name in ours
+        if inspection.versions.get(name) != ours[name]
+    ]
+    return f"has {'; '.join(other)}. Start it in the same environment" if other else None
+
+
+@contextmanager
+def open_pool(study: Study, asked: Resources, say: Callable[[str], None]) -> Iterator[Pool]:
+    """Refuses a cluster with an unfit worker. One that joins later is only left idle."""
+    token = study.state / "drivers" / f"ensemblab-{uuid.uuid4().hex}"
+    with ExitStack() as stack:
+        client = stack.enter_context(_connect(asked.scheduler) if asked.scheduler else _local_client(asked))
+        token.parent.mkdir(parents=True, exist_ok=True)
+        token.touch()
+        stack.callback(token.unlink, missing_ok=True)
+        pool = Pool(client, token, asked, say)
+        if refusals := pool.census():
+            raise UserError("\n  ".join(["This cluster cannot run the study:", *refusals]))
+        stack.callback(pool.stop)
+        yield pool
+
+
+def _connect(address: str) -> Client:
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    if address.partition("://")[0] not in (address, "tcp", "tls"):
+        raise UserError(f"--scheduler takes tcp://HOST:PORT or tls://HOST:PORT, not {address}")
+    try:
+        return Client(address, set_as_default=False)
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        raise UserError(f"Cannot use the Dask scheduler at {address}: {error}") from error
+
+
+@contextmanager
+def _local_client(asked: Resources) -> Iterator[Client]:
+    """The workers are threads of this process, since each only waits for its own warm process."""
+    jobs = local_jobs(asked, this_machine(os.environ.get("ENSEMBLAB_DEVICE")))
+    with (
+        dask.config.set(LOCAL_SETTINGS),
+        LocalCluster(
+            n_workers=jobs,
+            threads_per_worker=1,
+            processes=False,
+            # With any other protocol or no host, Dask finds its own address by a route to the internet.
+            protocol="tcp://",
+            host=LOOPBACK,
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard_address": f"{LOOPBACK}:0"},
+            memory_limit=0,
+            silence_logs=logging.CRITICAL,
+        ) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client

@@ -1,0 +1,194 @@
+"""A sweep's points as DVC experiments: each runs in a copy of the study, and ends as a commit under refs/exps.
+
+DVC's own queue takes its copies by stashing and resetting the workspace, and runs each with a serial
+`dvc repro`. Here git works on private index files, so the workspace and its index are only ever read.
+"""
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from dvc.repo.experiments.refs import EXPS_NAMESPACE, ExpRefInfo
+
+from ensemblab.errors import UserError
+from ensemblab.execution.grid import Point
+from ensemblab.execution.pipeline import Pipeline, open_pipeline
+from ensemblab.execution.repository import WITHOUT_GIT, inside, open_repository
+from ensemblab.study import Study
+
+SOURCE = ("dvc.yaml", "stages", "pipeline", "networks")
+RESULTS = ("dvc.lock", "reports", ":(exclude)reports/sweeps")
+STAND_IN = {
+    f"GIT_{role}_{key}": value
+    for role in ("AUTHOR", "COMMITTER")
+    for key, value in (("NAME", "ensemblab"), ("EMAIL", "ensemblab@localhost"))
+}
+
+
+@dataclass(frozen=True)
+class Git:
+    """Runs git in `folder`, with `variables` on top of the environment."""
+
+    folder: Path
+    variables: dict[str, str]
+
+    def __call__(self, *arguments: str, feed: str = "") -> str:
+        done = subprocess.run(
+            ["git", *arguments],
+            cwd=self.folder,
+            env={**os.environ, **self.variables},
+            input=os.fsencode(feed),
+            capture_output=True,
+            start_new_session=True,  # out of Ctrl-C's reach
+            check=False,
+        )
+        if done.returncode:
+            raise UserError(f"git {arguments[0]} failed: {os.fsdecode(done.stderr).strip()}")
+        return os.fsdecode(done.stdout).removesuffix("\n")
+
+    def tree(self, wanted: Callable[[PurePosixPath], bool]) -> str:
+        """The tree of the tracked files as they are now, and of the `wanted` ones among the untracked."""
+        self("add", "--update")
+        untracked = self("ls-files", "-z", "--others", "--exclude-standard").split("\0")[:-1]
+        self(
+            "update-index",
+            "--add",
+            "-z",
+            "--stdin",
+            feed="".join(f"{p}\0" for p in untracked if wanted(PurePosixPath(p))),
+        )
+        return self("write-tree")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The study as it was when the sweep began. `prefix` is its folder within the git repository."""
+
+    study: Study
+    git_folder: str
+    prefix: str
+    baseline: str
+    tree: str
+    source: str
+    files: frozenset[PurePosixPath]
+    config: dict[str, Any]
+
+    def name(self, point: Point) -> str:
+        """The same for the same parameters and source, so that a second sweep finds the first one's experiment."""
+        digest = hashlib.sha256(os.fsencode(self.source + point.params)).hexdigest()[:8]
+        words = "-".join(f"{key.rpartition('.')[2]}-{value}" for key, value in point.settings.items())
+        return f"{re.sub(r'[^A-Za-z0-9_.-]+|[.]{2,}', '_', words)[:60].strip('.-')}-{digest}"
+
+
+def take_snapshot(study: Study, scratch: Path) -> Snapshot:
+    git = Git(study.root, {})
+    try:
+        baseline, git_folder = git("rev-parse", "--verify", "HEAD"), git("rev-parse", "--absolute-git-dir")
+    except (UserError, FileNotFoundError) as error:
+        raise UserError(
+            "A sweep's points are DVC experiments, which branch from a git commit. "
+            "Make one: git init && git add --all && git commit --message Start"
+        ) from error
+    private = Git(study.root, {"GIT_INDEX_FILE": str(scratch / "index")})
+    if (index := Path(git_folder) / "index").exists():
+        shutil.copy2(index, scratch / "index")
+
+    def wanted(path: PurePosixPath) -> bool:
+        return (
+            path.parts[0] in (*SOURCE, "dvc.lock", ".dvcignore") or path.suffix == ".dvc" or path.name == ".gitignore"
+        )
+
+    tree = private.tree(wanted)
+    source = private("ls-files", "--stage", "--", *SOURCE, "*.dvc")
+    files = frozenset(map(PurePosixPath, private("ls-files", "-z").split("\0")[:-1]))
+    prefix = git("rev-parse", "--show-prefix")
+    return Snapshot(study, git_folder, prefix, baseline, tree, source, files, _shared_cache(study))
+
+
+def check_own_data(snapshot: Snapshot, points: Sequence[Point]) -> None:
+    paths = {PurePosixPath(data.path): data.name for point in points for data in point.plan.datasets if data.path}
+    for path, name in paths.items():
+        in_dvc = any(PurePosixPath(f"{folder}.dvc") in snapshot.files for folder in (path, *path.parents))
+        if not (path.is_absolute() or in_dvc or any(file.is_relative_to(path) for file in snapshot.files)):
+            raise UserError(
+                f"own_datasets.{name}.path: an experiment runs in a copy of the study, which would lack {path}. "
+                "Write the path in full, from /, or track it with `dvc add`."
+            )
+
+
+@dataclass(frozen=True)
+class Experiment:
+    name: str
+    pipeline: Pipeline
+    baseline: str
+    earlier: list[str]  # the refs that already have this name
+    git: Git
+
+    def save(self, message: str) -> None:
+        """Make it one that `dvc exp show` lists and `dvc exp apply` takes."""
+        self.pipeline.write_lock()
+        kept = ["dvc.lock", "params.yaml", *self.pipeline.kept_in_git()]
+        tree = self.git.tree(lambda path: any(map(path.is_relative_to, kept)))
+        ref = str(ExpRefInfo(self.baseline, self.name))
+        if ref not in self.earlier or self.git("rev-parse", f"{ref}^{{tree}}") != tree:
+            self.git(
+                "update-ref",
+                ref,
+                _with_identity(self.git)("commit-tree", "--no-gpg-sign", tree, "-p", self.baseline, feed=message),
+            )
+        for other in set(self.earlier) - {ref}:  # it moves to the current commit, since DVC needs names to be unique
+            self.git("update-ref", "-d", other)
+
+
+@contextmanager
+def open_experiment(snapshot: Snapshot, point: Point, scratch: Path) -> Iterator[Experiment]:
+    """A point that ran before starts from its results, and DVC decides whether they still hold."""
+    name, home = snapshot.name(point), snapshot.study
+    top = scratch / name
+    root = top / snapshot.prefix
+    root.mkdir(parents=True)
+    index = str(scratch / f"{name}.index")
+    git = Git(root, {"GIT_DIR": snapshot.git_folder, "GIT_WORK_TREE": str(top), "GIT_INDEX_FILE": index})
+    try:
+        git("read-tree", snapshot.tree)
+        earlier = git("for-each-ref", "--format=%(refname)", f"{EXPS_NAMESPACE}/*/*/{name}").split()
+        if earlier:
+            git("restore", "--staged", "--source", earlier[0], "--", *RESULTS)
+        Git(top, git.variables)("checkout-index", "--all")
+        (root / "params.yaml").write_text(point.params, encoding="utf-8")
+        (root / ".dvc").mkdir(exist_ok=True)
+        for config in (".dvc/config", ".dvc/config.local"):
+            if (home.root / config).exists():
+                shutil.copy(home.root / config, root / config)
+        with open_pipeline(Study(root, home.home), snapshot.config) as pipeline:
+            pipeline.check_out()
+            yield Experiment(name, pipeline, snapshot.baseline, earlier, git)
+    finally:
+        shutil.rmtree(top, ignore_errors=True)
+
+
+def _shared_cache(study: Study) -> dict[str, Any]:
+    """DVC's settings for a copy. It links to the study's cache, so a point takes no room for what it shares."""
+    with open_repository(study.root) as repo, inside(study.root):
+        for stage in repo.index.stages:
+            if stage.is_data_source and (changed := [out for out in stage.outs if out.exists and out.changed()]):
+                raise UserError(
+                    f"{changed[0]} has changed since `dvc add`, and a sweep would use the old one. Add it again."
+                )
+        return {**WITHOUT_GIT, "cache": {"dir": repo.cache.local_cache_dir, "type": "reflink,hardlink,copy"}}
+
+
+def _with_identity(git: Git) -> Git:
+    try:
+        git("var", "GIT_AUTHOR_IDENT")
+        git("var", "GIT_COMMITTER_IDENT")
+    except UserError:
+        return Git(git.folder, git.variables | STAND_IN)
+    return git

@@ -1,0 +1,42 @@
+"""`dvc repro`, in parallel."""
+
+from ensemblab.config.load import load_params
+from ensemblab.errors import UserError
+from ensemblab.execution.cluster import open_pool
+from ensemblab.execution.display import open_display
+from ensemblab.execution.driver import Course, Driver, stop_requests, summary
+from ensemblab.execution.pipeline import open_pipeline
+from ensemblab.execution.placement import Resources
+from ensemblab.study import Study
+from ensemblab.tracking.follower import following, mirroring_is_on
+from ensemblab.tracking.sync import sync_quietly
+
+
+def run_study(study: Study, asked: Resources) -> None:
+    """Check params.yaml, run what is stale, and keep MLflow up to date from this process alone."""
+    load_params(study)  # DVC reads it first, and its message for a mistake would be the less helpful
+    with following(study):
+        course = run_stages(study, asked)
+    if mirroring_is_on():
+        sync_quietly(study)
+    raise_failures(course)
+    print(f"The report is {study.reports / 'index.html'}")
+
+
+def run_stages(study: Study, asked: Resources) -> Course:
+    """Run the stale stages of any dvc.yaml. Raises KeyboardInterrupt after a stop, with what finished recorded."""
+    with stop_requests() as stop, open_pipeline(study) as pipeline, open_display(study) as display:
+        course = Course(pipeline)
+        with open_pool(study, asked, display.say) as pool:
+            Driver(pool, display, stop).run(iter([course]), ended=lambda _: None)
+    print(summary([course]))
+    if not course.over:
+        raise KeyboardInterrupt
+    return course
+
+
+def raise_failures(course: Course) -> None:
+    if course.errors:
+        lines = [f"{name}: {message}" for name, message in course.errors.items()]
+        heading = "These stages failed. Mend the cause and run the same command again; what finished is kept."
+        raise UserError("\n  ".join([heading, *lines]))

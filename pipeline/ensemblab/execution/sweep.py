@@ -1,0 +1,139 @@
+"""Run a grid of parameters as DVC experiments, then rank them."""
+
+import re
+import shlex
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ensemblab.errors import UserError, warn
+from ensemblab.execution.cluster import open_pool
+from ensemblab.execution.display import open_display
+from ensemblab.execution.driver import Course, Driver, stop_requests, summary
+from ensemblab.execution.experiments import Experiment, Snapshot, check_own_data, open_experiment, take_snapshot
+from ensemblab.execution.grid import Point, affected_jobs, make_points, parse_axes, why_incomparable
+from ensemblab.execution.placement import Resources
+from ensemblab.execution.ranking import NO_VALIDATION, Ranking, Tried, rank
+from ensemblab.results.folder import read_run
+from ensemblab.study import Study
+from ensemblab.tracking.follower import following
+from ensemblab.tracking.sweeps import Member, SweepMirror
+
+NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
+
+
+def sweep_study(study: Study, arguments: Sequence[str], asked: Resources, name: str | None = None) -> Ranking:
+    """Writes reports/sweeps/NAME and nothing else in the workspace. Raises at the end if a point failed."""
+    axes = parse_axes(arguments)
+    if name is not None and not NAME.fullmatch(name):
+        raise UserError(f"--name takes up to 100 letters, digits, `_`, `.` and `-`, not `{name}`.")
+    name = name or "_".join(axes)[:100]
+    points = make_points(study, axes)
+    mirror = SweepMirror(study, name)
+    with _scratch(study) as scratch:
+        snapshot = take_snapshot(study, scratch)
+        check_own_data(snapshot, points)
+        _announce(points)
+        with following(study):
+            ranking = rank(_run_points(snapshot, points, scratch, asked, mirror))
+
+    from ensemblab.execution.sweep_report import describe, write_sweep  # Matplotlib is slow to import
+
+    folder = study.reports / "sweeps" / name
+    files = write_sweep(ranking, folder)
+    mirror.group(list(_members(ranking)), files)
+    print(f"\n{describe(ranking)}\nThe table and plot are in {folder}")
+    if ranking.winner:
+        command = shlex.join(["dvc", "exp", "apply", ranking.winner.tried.experiment])
+        print(f"To adopt the best point, with its results:\n  {command}")
+    if failed := [row.tried for row in ranking.rows if row.tried.error]:
+        heading = f"{len(failed)} of {len(points)} points failed. The same command tries only those again."
+        raise UserError("\n  ".join([heading, *(f"{tried.point.label}: {tried.error}" for tried in failed)]))
+    return ranking
+
+
+def _announce(points: list[Point]) -> None:
+    affected = affected_jobs(points)
+    print(f"{len(points)} points, which differ in: {', '.join(dict.fromkeys(job.method for job in affected))}")
+    used = {job.dataset for job in affected}
+    if any(data.name in used and not data.validation for point in points for data in point.plan.datasets):
+        warn(f"The points will not be ranked if {NO_VALIDATION}.")
+    elif reason := why_incomparable(points):
+        warn(f"The points will not be ranked: {reason}.")
+
+
+def _run_points(
+    snapshot: Snapshot, points: list[Point], scratch: Path, asked: Resources, mirror: SweepMirror
+) -> list[Tried]:
+    study = snapshot.study
+    opened: dict[Course, tuple[Point, Experiment, ExitStack]] = {}
+    tried: dict[str, Tried] = {}
+    with stop_requests() as stop, open_display(study) as display, ExitStack() as copies:
+
+        def courses() -> Iterator[Course]:
+            for point in points:
+                name, copy = snapshot.name(point), copies.enter_context(ExitStack())
+                try:
+                    experiment = copy.enter_context(open_experiment(snapshot, point, scratch))
+                except UserError as error:
+                    display.say(f"failed    {name}: {error}")
+                    tried[name] = Tried(point, name, error=str(error))
+                    continue
+                variables = {"DVC_EXP_NAME": name, "DVC_EXP_BASELINE_REV": snapshot.baseline}
+                course = Course(experiment.pipeline, name, variables)
+                opened[course] = point, experiment, copy
+                yield course
+
+        def ended(course: Course) -> None:
+            point, experiment, copy = opened[course]
+            with copy:
+                tried[experiment.name] = _conclude(point, experiment, course)
+                mirror.add(experiment.pipeline.study, experiment.name)
+
+        with open_pool(study, asked, display.say) as pool:
+            Driver(pool, display, stop).run(courses(), ended)
+    print(summary(list(opened)))
+    if len(tried) < len(points):
+        raise KeyboardInterrupt
+    return [tried[snapshot.name(point)] for point in points]
+
+
+def _conclude(point: Point, experiment: Experiment, course: Course) -> Tried:
+    if course.errors:
+        stage, message = next(iter(course.errors.items()))
+        return Tried(point, experiment.name, error=f"{stage}: {message}")
+    try:
+        records = {job.name: read_run(experiment.pipeline.study.run(job.name)).record for job in point.plan.jobs}
+        experiment.save(f"ensemblab sweep {point.label}")
+    except UserError as error:
+        return Tried(point, experiment.name, error=str(error))
+    return Tried(point, experiment.name, records)
+
+
+def _members(ranking: Ranking) -> Iterator[Member]:
+    for row in ranking.rows:
+        tried, metrics = row.tried, {}
+        if row.score:
+            metrics = {f"{ranking.split}_accuracy": row.score.accuracy.mean, f"{ranking.split}_nll": row.score.nll}
+        uids = [record.uid for record in tried.records.values()]
+        yield Member(
+            tried.experiment, tried.point.label, tried.point.settings, metrics, row.rank, uids, bool(tried.error)
+        )
+
+
+@contextmanager
+def _scratch(study: Study) -> Iterator[Path]:
+    """The folder for the points' copies. It is inside the study, where a cluster's workers see it."""
+    folder = study.state / "sweep"
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(study.state / "locks" / "sweep", timeout=0))
+        except Timeout as error:
+            raise UserError("Another sweep is running in this study. Let it end.") from error
+        shutil.rmtree(folder, ignore_errors=True)  # what a killed sweep left
+        folder.mkdir()
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield folder

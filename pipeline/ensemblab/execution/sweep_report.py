@@ -1,0 +1,139 @@
+"""A sweep's table and plot. Where there is validation data, neither shows a test score."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from ensemblab.analysis.arms import grouped
+from ensemblab.config.methods import METHODS
+from ensemblab.execution.ranking import Ranking, Row
+from ensemblab.report.escape import one_line
+from ensemblab.report.figures import canvas
+from ensemblab.report.tables import model
+from ensemblab.report.tables.formats import write_table
+
+SPLITS = {"val": "Validation", "test": "Test"}
+
+
+def write_sweep(ranking: Ranking, folder: Path) -> list[Path]:
+    """Returns the files. There is no plot if every point failed."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    table = _table(ranking)
+    write_table(table, folder)
+    if any(row.score for row in ranking.rows):
+        keys = [key for key in ranking.rows[0].tried.point.settings if len(_values(ranking, key)) > 1]
+        with canvas.house_style():
+            figure = _lines(ranking, keys[0]) if len(keys) == 1 else _heat_maps(ranking, keys)
+            canvas.save(canvas.Chart("plot", table.title, table.caption, figure, ()), folder, table.notes)
+    return sorted(folder.iterdir())
+
+
+def describe(ranking: Ranking) -> str:
+    """The table, for a terminal."""
+    table = _table(ranking)
+    lines = [[column.title for column in table.columns]]
+    lines += [[one_line(entry.text) for entry in row.entries] for row in table.rows]
+    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
+    padded = ["  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)) for line in lines]
+    return "\n".join([*map(str.rstrip, padded), "", table.caption, *table.notes])
+
+
+def _table(ranking: Ranking) -> model.Table:
+    first, split = ranking.rows[0].tried.point, SPLITS[ranking.split]
+    columns = [model.Column("Rank"), *(model.Column(key, numeric=False) for key in first.settings)]
+    columns += [model.Column(f"{split} accuracy (%)"), model.Column(f"{split} NLL")]
+    columns += [model.Column("Status", numeric=False), model.Column("Experiment", numeric=False)]
+    scores = [row.score for row in ranking.rows if row.score]
+    methods = dict.fromkeys(METHODS[method].label for score in scores for _, _, method, _ in score.by_arm)
+    caption = "No point has a score."
+    if scores:
+        caption = f"Each score is the mean over the runs that the swept keys affect: {', '.join(methods)}. "
+        caption += model.over_seeds(scores[0].accuracy.n) if len({s.accuracy.n for s in scores}) == 1 else ""
+    notes = [
+        f"Not ranked: {ranking.refusal}." if ranking.refusal else ranking.caution,
+        "A quick trial, with few epochs and images."
+        if any(row.tried.point.plan.trial for row in ranking.rows)
+        else None,
+    ]
+    rows = [_row(row) for row in ranking.best_first]
+    title = f"Sweep of {', '.join(first.settings)}"
+    return model.Table("table", title, caption.strip(), columns, rows, notes=[note for note in notes if note])
+
+
+def _row(row: Row) -> model.Row:
+    score, tried = row.score, row.tried
+    return model.Row(
+        [
+            model.number(row.rank, "d"),
+            *map(model.words, tried.point.settings.values()),
+            replace(model.spread_entry(score.accuracy, 2), bold=row.rank == 1) if score else model.BLANK,
+            model.number(score.nll if score else None, ".4f"),
+            model.words("failed" if tried.error else "finished"),
+            model.BLANK if tried.error else model.words(tried.experiment),
+        ]
+    )
+
+
+def _values(ranking: Ranking, key: str) -> list[str]:
+    """In rising order if they are numbers, else as given."""
+    values = list(dict.fromkeys(row.tried.point.settings[key] for row in ranking.rows))
+    try:
+        return sorted(values, key=float)
+    except ValueError:
+        return values
+
+
+def _lines(ranking: Ranking, key: str) -> Figure:
+    """A panel for each data set and model, and in it a line for each method."""
+    values = _values(ranking, key)
+    scores = {row.tried.point.settings[key]: row.score for row in ranking.rows}
+    arms = dict.fromkeys(arm for score in scores.values() if score for arm in score.by_arm)
+    settings = grouped(arms, lambda arm: arm[:2])
+    variants = list(dict.fromkeys(arm[3] for arm in arms))
+    figure, panels = canvas.panels(len(settings))
+    for axes, ((dataset, network), found) in zip(panels, settings.items(), strict=True):
+        for arm in found:
+            spreads = [score.by_arm.get(arm) if score else None for score in map(scores.get, values)]
+            axes.errorbar(
+                range(len(values)),
+                [spread.mean if spread else np.nan for spread in spreads],
+                [spread.sd or 0 if spread else 0 for spread in spreads],
+                color=canvas.colour(arm[2]),
+                marker="osD^vPX*"[variants.index(arm[3]) % 8],
+                label=METHODS[arm[2]].label + f" ({arm[3]})" * bool(arm[3]),
+            )
+        ticks = [canvas.fitted(value, 14) + "\nfailed" * (scores[value] is None) for value in values]
+        axes.set_xticks(range(len(values)), ticks, rotation=90 if len(values) > 8 else 0)
+        axes.set(title=canvas.fitted(f"{network} on {dataset}", 42), xlabel=key, xlim=(-0.4, len(values) - 0.6))
+        axes.set_ylabel(f"{SPLITS[ranking.split]} accuracy (%)")
+    canvas.legend(figure)
+    return figure
+
+
+def _heat_maps(ranking: Ranking, keys: list[str]) -> Figure:
+    """The two keys with the most values are the axes, and any others get a panel for each combination."""
+    down, across, *others = sorted(keys, key=lambda key: -len(_values(ranking, key)))
+    ys, xs = _values(ranking, down), _values(ranking, across)
+    sheets = grouped(ranking.rows, lambda row: " ".join(f"{key}={row.tried.point.settings[key]}" for key in others))
+    means = [row.score.accuracy.mean for row in ranking.rows if row.score]
+    figure, panels = canvas.panels(len(sheets), size=(max(3.3, 0.5 * len(xs) + 1), max(2.5, 0.22 * len(ys))))
+    for axes, (title, rows) in zip(panels, sheets.items(), strict=True):
+        cells = np.full((len(ys), len(xs)), np.nan)
+        for row in rows:
+            y, x = ys.index(row.tried.point.settings[down]), xs.index(row.tried.point.settings[across])
+            if row.score:
+                cells[y, x] = row.score.accuracy.mean
+            text, weight = f"{cells[y, x]:.2f}" if row.score else "failed", "bold" if row.rank == 1 else "normal"
+            backing = {"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 1.5}
+            axes.text(x, y, text, ha="center", va="center", fontweight=weight, bbox=backing)
+        image = axes.imshow(cells, vmin=min(means), vmax=max(means), cmap="viridis", aspect="auto", origin="lower")
+        axes.set_xticks(range(len(xs)), [canvas.fitted(value, 12) for value in xs])
+        axes.set_yticks(range(len(ys)), [canvas.fitted(value, 14) for value in ys])
+        axes.set(title=canvas.fitted(title, 42), xlabel=across, ylabel=down)
+        axes.grid(False)
+    figure.colorbar(image, ax=panels, label=f"{SPLITS[ranking.split]} accuracy (%)")
+    return figure

@@ -1,0 +1,202 @@
+"""The parallel runner against the real DVC and Dask, on stages that take no time."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from ensemblab.errors import UserError
+from ensemblab.execution import placement
+from ensemblab.execution.placement import Machine, Resources, local_jobs, visible_gpus
+from ensemblab.execution.run import raise_failures, run_stages
+from ensemblab.study import Study
+from studies import as_yaml, environment, make_study, run
+
+pytestmark = pytest.mark.filterwarnings("ignore:_NoneStep.value:DeprecationWarning")  # from within DVC
+
+DRIVER = """
+from ensemblab.errors import plain_errors
+from ensemblab.execution.placement import Resources
+from ensemblab.execution.run import run_stages
+from ensemblab.study import Study
+with plain_errors():
+    run_stages(Study.here(), Resources(jobs=2))
+"""
+DIAMOND = {
+    "a": {"cmd": "cat input > a", "deps": ["input"], "outs": ["a"]},
+    "b": {"cmd": ["mkdir b", "cat a a > b/twice"], "deps": ["a"], "outs": ["b"]},
+    "c": {"cmd": "wc -c < a > c", "deps": ["a"], "params": ["x"], "outs": ["c"]},
+    "d": {"cmd": "cat b/twice c > d; echo ran >> d.count", "deps": ["b/twice", "c"], "outs": [{"d": {"cache": False}}]},
+}
+
+
+def stub_study(folder, stages, **files):
+    study = make_study(folder / "a study", {"x": 1})
+    for name, text in {"dvc.yaml": as_yaml({"stages": stages}), "input": "one\n", **files}.items():
+        (study.root / name).write_text(text)
+    return study
+
+
+def stage(name, command, *deps):
+    return {name: {"cmd": command, "deps": list(deps or ["input"]), "outs": [name]}}
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def cache_of(study):
+    cache = study.root / ".dvc/cache"
+    return {path.relative_to(cache): path.read_bytes() for path in cache.rglob("*") if path.is_file()}
+
+
+def test_it_leaves_the_lock_file_and_caches_that_dvc_repro_does(tmp_path):
+    study = stub_study(tmp_path, DIAMOND)
+    serial = Study.at(shutil.copytree(study.root, tmp_path / "serial"))
+    run(serial, "dvc", "repro")
+    assert run_stages(study, Resources(jobs=2)).states == dict.fromkeys("abcd", "ran")
+    assert (study.root / "dvc.lock").read_text() == (serial.root / "dvc.lock").read_text()
+    assert set((study.root / ".gitignore").read_text().split()) >= {"/a", "/b", "/c"}
+    assert cache_of(study) == cache_of(serial)
+
+
+def test_it_runs_only_what_is_stale_and_restores_what_ran_before(tmp_path):
+    study = stub_study(tmp_path, DIAMOND)
+    run_stages(study, Resources(jobs=2))
+    study.params.write_text("x: 2\n")
+    assert run_stages(study, Resources(jobs=2)).states == {"a": "fresh", "b": "fresh", "c": "ran", "d": "fresh"}
+    study.params.write_text("x: 1\n")
+    assert run_stages(study, Resources(jobs=2)).states["c"] == "restored"
+    assert (study.root / "d.count").read_text() == "ran\n"
+
+
+def test_two_stages_run_at_once(tmp_path):
+    def meeting(me, other):
+        return stage(me, f"touch {me}; for i in $(seq 600); do test -e {other} && exit; sleep 0.1; done; exit 1")
+
+    study = stub_study(tmp_path, meeting("a", "b") | meeting("b", "a"))
+    assert run_stages(study, Resources(jobs=2)).states == {"a": "ran", "b": "ran"}
+
+
+def test_a_failed_stage_stops_only_what_depends_on_it(tmp_path):
+    stages = stage("bad", "echo half > bad; echo 'error: no [good]' >&2; exit 3") | stage("after", "cp bad after", "bad")
+    stages |= stage("empty", "true") | stage("other", "cp input other")
+    study = stub_study(tmp_path, stages)
+    course = run_stages(study, Resources(jobs=1))
+    assert course.states == {"bad": "failed", "after": "blocked", "empty": "failed", "other": "ran"}
+    with pytest.raises(UserError, match=r"bad: no \[good\] \(log: .*\n.*empty.*does not exist"):
+        raise_failures(course)
+    assert set(json.loads(run(study, "dvc", "status", "--json").stdout)) == {"bad", "after", "empty"}
+
+
+@pytest.mark.parametrize("edit", ["echo two > input", "echo two > input; cp input a; echo one > input"])
+def test_a_result_is_not_kept_if_its_input_changed_while_it_ran(tmp_path, edit):
+    study = stub_study(tmp_path, stage("a", f"cp input a; {edit}"))
+    assert "input changed while" in run_stages(study, Resources(jobs=1)).errors["a"]
+    assert not (study.root / "a").exists()
+    assert not (study.root / "dvc.lock").exists()
+    assert cache_of(study) == {}
+
+
+def test_a_warm_worker_runs_the_studys_source_as_it_is_when_the_stage_starts(tmp_path, monkeypatch):
+    probe = """
+import json, os, sys
+warm = "torch" in sys.modules
+import ensemblab, ensemblab.marker, torch
+found = {"warm": warm, "parent": os.getppid(), "marker": ensemblab.marker.VALUE, "package": ensemblab.__file__}
+json.dump({**found, "threads": torch.get_num_threads(), **os.environ}, open(sys.argv[1], "w"))
+"""
+    marker = "pipeline/ensemblab/marker.py"
+    stages = stage("first", "python -m stages.train first") | stage("second", "python -m stages.train second", "edit")
+    stages |= stage("edit", f"echo 'VALUE = \"edited\"' > {marker}; touch edit", "first")
+    study = stub_study(tmp_path, stages, **{"stages/train.py": probe, marker: "VALUE = 1"})
+    monkeypatch.setenv("MKL_NUM_THREADS", "1")  # as on a worker that Dask's nanny started
+    raise_failures(run_stages(study, Resources(jobs=1, threads=2)))
+    first, second = (json.loads((study.root / name).read_text()) for name in ("first", "second"))
+    assert (first["marker"], second["marker"]) == (1, "edited")
+    assert second["warm"]
+    assert first["parent"] == second["parent"]
+    assert Path(second["package"]).is_relative_to(study.root)
+    assert (second["threads"], second["DVC_STAGE"], second["DVC_ROOT"]) == (2, "second", str(study.root))
+    assert second["ENSEMBLAB_MIRROR"] == "off"
+    assert second["PATH"].split(os.pathsep)[0] == str(Path(sys.executable).parent)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_stops_the_jobs_and_keeps_what_finished(tmp_path, number):
+    slow = "test -e go || { echo $$ > pid.part; mv pid.part pid; sleep 300; }; cp quick slow"
+    study = stub_study(tmp_path, stage("quick", "cp input quick; echo ran >> count") | stage("slow", slow, "quick"))
+    command = [sys.executable, "-c", DRIVER]
+    with subprocess.Popen(command, cwd=study.root, env=environment(), stderr=subprocess.PIPE, text=True) as driver:
+        try:
+            wait_until((study.root / "pid").exists)
+            job = psutil.Process(int((study.root / "pid").read_text()))
+            if number == signal.SIGINT:
+                with pytest.raises(UserError, match="at work in this study"):
+                    run_stages(study, Resources(jobs=1))
+        finally:
+            driver.send_signal(number)
+        message = driver.communicate(timeout=120)[1]
+    wait_until(lambda: not job.is_running())
+    if number != signal.SIGKILL:
+        assert driver.returncode == 130
+        assert "Run the same command again" in message
+    (study.root / "go").touch()
+    kept = "restored" if number == signal.SIGKILL else "fresh"
+    assert run_stages(study, Resources(jobs=1)).states == {"quick": kept, "slow": "ran"}
+    assert (study.root / "count").read_text() == "ran\n"
+
+
+def test_a_local_cluster_binds_and_connects_to_loopback_only(tmp_path):
+    guard = """
+import sys
+def audit(event, args):
+    if event in ("socket.bind", "socket.connect", "socket.sendto") and isinstance(args[1], tuple):
+        print("address", event, args[1][0])
+        if args[1][0] not in ("127.0.0.1", "::1"):
+            raise RuntimeError("refused before it was tried")
+sys.addaudithook(audit)
+"""
+    study = stub_study(tmp_path, stage("a", "cp input a"))
+    lines = [line.split() for line in run(study, sys.executable, "-c", guard + DRIVER).stdout.splitlines()]
+    seen = {tuple(line[1:]) for line in lines if line[:1] == ["address"]}
+    # urllib3 binds ::1 for a moment when it is imported, to learn whether there is IPv6.
+    assert seen - {("socket.bind", "::1")} == {("socket.bind", "127.0.0.1"), ("socket.connect", "127.0.0.1")}
+
+
+def test_workers_are_spread_over_the_gpus_and_share_the_cores(tmp_path, monkeypatch):
+    command = "touch {0}.here; until test $(ls *.here | wc -l) = 4; do sleep 0.05; done; echo $CUDA_VISIBLE_DEVICES $OMP_NUM_THREADS > {0}"
+    study = stub_study(tmp_path, {name: stage(name, command.format(name))[name] for name in "abcd"})
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    monkeypatch.setenv("ENSEMBLAB_DEVICE", "auto")
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setattr(placement, "cpu_count", lambda: 12)
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical=True: 12)
+    raise_failures(run_stages(study, Resources(per_gpu=2)))
+    assert sorted((study.root / name).read_text() for name in "abcd") == ["3 3\n", "3 3\n", "5 3\n", "5 3\n"]
+
+
+@pytest.mark.parametrize(
+    ("listed", "gpus"), [("", ()), ("-1", ()), ("1, 0", ("1", "0")), ("2,-1,3", ("2",)), ("GPU-8f,MIG-1a", ("GPU-8f", "MIG-1a"))]
+)
+def test_visible_gpus_are_read_as_cuda_reads_them(monkeypatch, listed, gpus):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
+    assert visible_gpus() == gpus
+
+
+def test_by_default_there_is_a_job_for_each_gpu_or_else_for_each_core():
+    server, laptop = Machine("a", 64, (), ("0", "1", "2")), Machine("b", 8, (), ())
+    assert [local_jobs(Resources(), server), local_jobs(Resources(), laptop)] == [3, 8]
+    assert local_jobs(Resources(threads=4), laptop) == 2
+    with pytest.raises(UserError, match="needs a GPU"):
+        local_jobs(Resources(per_gpu=2), laptop)
