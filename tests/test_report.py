@@ -12,10 +12,13 @@ import pandas as pd
 import pytest
 from markdown_it import MarkdownIt
 
+from ensemblab.analysis.findings import analyse
 from ensemblab.analysis.results import results_frame
 from ensemblab.config import methods
 from ensemblab.errors import UserError
 from ensemblab.report.build import build_report
+from ensemblab.report.tables.formats import as_markdown
+from ensemblab.report.tables.published import published_tables
 from ensemblab.results.folder import read_run
 from synthetic import finished_study, params, rewrite
 
@@ -222,6 +225,21 @@ def test_one_seed_without_validation_data_gets_no_deviation_no_verdict_and_no_ex
     assert "±" not in page
     assert set(json.loads(text(study, "summary.json"))["toy"]["lenet"]["dropout"]) == {"accuracy", "nll", "n"}
     assert text(study, "curves/kl.csv") == "epoch,kl,series\n"
+
+
+def test_a_papers_own_setting_is_shown_beside_its_figures_and_their_budgets(tmp_path):
+    raw = params(
+        seeds=[1, 2],
+        skip=["swa", "fge", "dense", "ste_dropconnect"],
+        datasets={"c100": {"source": "cifar100"}, "c10": {"source": "cifar10"}},
+        models={"vgg": {"arch": "vgg16"}, "lenet": {"arch": "lenet5"}},
+        ine={"datasets": ["c100"], "models": ["vgg"]},
+        ste={"datasets": ["c10"], "models": ["lenet"]},
+    )
+    accuracy, time, ste = map(as_markdown, published_tables(analyse(*finished_study(tmp_path, raw))))
+    assert re.search(r"\| SGD .*\| +10 \| +72.55 ± 0.10 \| +200 \|", accuracy)
+    assert re.search(r"\| INE .*\(\+20.0%\) \| +10 \| +7,458 \(\+0.9%\)", time)
+    assert re.search(r"\| STE \(dropout\) .*\| +10 \| +\+3.9 \| +256 \|", ste)
 
 
 def test_a_refused_report_leaves_the_last_one_whole(small, tmp_path):

@@ -15,10 +15,9 @@ class Comparison:
     baseline: Arm
     difference: Difference
 
-    def ratio(self, metric: str) -> float | None:
-        """The arm's mean over the baseline's, for a cost."""
-        base = self.baseline.spread(metric).mean
-        return self.arm.spread(metric).mean / base if base else None
+    def ratios(self, cost: str) -> list[float]:
+        """The arm's cost over the baseline's, seed by seed."""
+        return [own / base for own, base in _paired(self.arm, self.baseline, cost) if base]
 
 
 def compare(arms: Sequence[Arm], metric: str = "accuracy") -> list[Comparison]:
@@ -28,7 +27,8 @@ def compare(arms: Sequence[Arm], metric: str = "accuracy") -> list[Comparison]:
         images = len(found[0].results[0].predictions.labels)
         step, higher = (100 / images, True) if metric == "accuracy" else (0.0, False)
         for _, pairs in sorted(grouped(_pairs(found), lambda pair: bool(pair[0].variant)).items()):
-            judged = judge_family([_differences(*pair, metric) for pair in pairs], step, higher)
+            family = [[own - base for own, base in _paired(*pair, metric)] for pair in pairs]
+            judged = judge_family(family, step, higher)
             comparisons += [Comparison(*pair, difference) for pair, difference in zip(pairs, judged, strict=True)]
     return comparisons
 
@@ -40,6 +40,6 @@ def _pairs(arms: list[Arm]) -> Iterator[tuple[Arm, Arm]]:
         yield from ((arm, plain[baseline]) for baseline in baselines if baseline in plain and arm.per_seed)
 
 
-def _differences(arm: Arm, baseline: Arm, metric: str) -> list[float]:
+def _paired(arm: Arm, baseline: Arm, metric: str) -> list[tuple[float, float]]:
     base = {result.seed: getattr(result, metric) for result in baseline.results}
-    return [getattr(result, metric) - base[result.seed] for result in arm.results]
+    return [(getattr(result, metric), base[result.seed]) for result in arm.results]

@@ -40,6 +40,7 @@ _TABLE_5 = {
 }
 
 _STE_GAIN = {("cifar10", "lenet5"): 3.9}
+STE_EPOCHS = 256  # LeNet-5's
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from statistics import fmean
 from ensemblab.analysis.arms import grouped
 from ensemblab.analysis.comparisons import Comparison
 from ensemblab.analysis.findings import Findings
-from ensemblab.analysis.statistics import BETTER, UNCLEAR, WORSE
-from ensemblab.report.notes import counted
+from ensemblab.analysis.statistics import BETTER, UNCLEAR, WORSE, judge_family
+from ensemblab.report.notes import counted, machine
 from ensemblab.report.tables.model import signed
 
 
@@ -64,7 +64,7 @@ def _point(found: Sequence[Comparison]) -> tuple[str, str]:
         detail = f"{signed(difference.mean, '+.2f')} points"
         if difference.low is not None and difference.high is not None:
             detail += f" (95% interval {signed(difference.low, '+.2f')} to {signed(difference.high, '+.2f')})"
-        detail += f" with {found[0].arm.setting.label}"
+        detail += f" for {found[0].arm.setting.label}"
     elif len(verdicts) == 1:
         detail = f"{_span(found)} points in all {len(found)} settings"
     else:
@@ -74,7 +74,7 @@ def _point(found: Sequence[Comparison]) -> tuple[str, str]:
 
 def _share(verdict: str, found: Sequence[Comparison], total: int) -> str:
     named = verdict != UNCLEAR and len(found) <= 3
-    where = f", with {_joined(comparison.arm.setting.label for comparison in found)}" if named else ""
+    where = f", for {_joined(comparison.arm.setting.label for comparison in found)}" if named else ""
     return f"{verdict} in {len(found)} of {total} settings ({_span(found)} points{where})"
 
 
@@ -84,17 +84,24 @@ def _span(found: Sequence[Comparison]) -> str:
 
 
 def _cost(found: Sequence[Comparison]) -> str:
-    """Over several settings, the mean of the ratios. Parameters are mentioned only where they differ."""
-    costs = []
-    if times := [ratio for comparison in found if (ratio := comparison.ratio("seconds"))]:
-        extra = round(100 * (fmean(times) - 1))
-        costs.append(
-            f"{abs(extra)}% {'more' if extra > 0 else 'less'} training time" if extra else "the same training time"
-        )
-    sizes = [ratio for comparison in found if (ratio := comparison.ratio("parameters_inference"))]
-    if sizes and (size := round(fmean(sizes), 2)) != 1:
+    """Averaged over settings. Parameters are mentioned only where they differ."""
+    costs = list(_time(found))
+    if (size := round(fmean(ratio for c in found for ratio in c.ratios("parameters_inference")), 2)) != 1:
         costs.append(f"{size:g} times the parameters at inference")
-    return f", for {_joined(costs)}" if costs else ""
+    return f", with {_joined(costs)}" if costs else ""
+
+
+def _time(found: Sequence[Comparison]) -> Iterator[str]:
+    """Clocks are noisy too, so a difference in time has to pass a test, and mixed devices get no claim."""
+    results = [result for c in found for arm in (c.arm, c.baseline) for result in arm.results]
+    extra = [100 * (ratio - 1) for comparison in found for ratio in comparison.ratios("seconds")]
+    if not extra or len({machine(run) for result in results for run in result.runs}) > 1:
+        return
+    [judged] = judge_family([extra])
+    if judged.verdict == UNCLEAR or round(judged.mean) == 0:
+        yield "no clear difference in training time"
+    else:
+        yield f"{abs(judged.mean):.0f}% {'more' if judged.mean > 0 else 'less'} training time"
 
 
 def _variants(comparisons: Sequence[Comparison]) -> Iterator[str]:
@@ -107,8 +114,8 @@ def _sensitivity(comparisons: Sequence[Comparison], seeds: int) -> Iterator[str]
     if sizes := [size for size in unclear if size is not None]:
         span = " to ".join(dict.fromkeys(f"{size:.2f}" for size in (min(sizes), max(sizes))))
         yield (
-            f"Where there is no verdict, the seeds are too few to tell: the smallest difference that {seeds} seeds "
-            f"could reliably detect there is {span} points."
+            f"Where methods are not distinguishable, the seeds are too few to tell: the smallest difference that "
+            f"{seeds} seeds could reliably detect there is {span} points."
         )
     if comparisons and seeds > 1:
         yield "Verdicts allow for the number of comparisons, and intervals do not."

@@ -1,7 +1,6 @@
 """From a study's runs to reports/."""
 
 import shutil
-import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
@@ -39,18 +38,21 @@ def build_report(study: Study, plan: Plan) -> None:
     It is built aside and moved in, so a failure leaves no mixture of old and new.
     """
     findings = analyse(study, plan)
-    study.reports.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".building-", dir=study.reports) as scratch:
-        _write(study, findings, Path(scratch))
+    scratch = study.reports / ".building"
+    shutil.rmtree(scratch, ignore_errors=True)  # left by a report that was killed
+    try:
+        _write(study, findings, scratch)
         for name in FOLDERS:
             shutil.rmtree(study.reports / name, ignore_errors=True)
-        for path in list(Path(scratch).iterdir()):
+        for path in list(scratch.iterdir()):
             path.replace(study.reports / path.name)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _write(study: Study, findings: Findings, folder: Path) -> None:
     for name in FOLDERS:
-        (folder / name).mkdir()
+        (folder / name).mkdir(parents=True)
     as_frame(findings.results).to_csv(folder / "runs.csv", index=False, lineterminator="\n")
     write_summary(findings, folder / "summary.json")
     write_curves(findings, folder / "curves")

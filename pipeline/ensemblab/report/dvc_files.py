@@ -20,7 +20,10 @@ _TEMPLATE = {
     "title": "<DVC_METRIC_TITLE>",
     "width": 520,
     "height": 320,
-    "mark": {"type": "line", "point": {"size": 12}, "tooltip": True},
+    "layer": [
+        {"mark": "line", "encoding": {"strokeDash": {"field": "rev", "type": "nominal"}}},
+        {"mark": {"type": "circle", "size": 14, "tooltip": {"content": "data"}}},
+    ],
     "encoding": {
         "x": {"field": "<DVC_METRIC_X>", "type": "quantitative", "title": "<DVC_METRIC_X_LABEL>"},
         "y": {
@@ -35,7 +38,6 @@ _TEMPLATE = {
             "scale": {"scheme": "tableau20"},
             "legend": {"labelLimit": 360},
         },
-        "strokeDash": {"field": "rev", "type": "nominal"},
     },
 }
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import PureWindowsPath
 
 import numpy as np
+from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
@@ -42,8 +43,9 @@ def _confusion(choice: Choice) -> Chart:
     side = max(4.8, 2 + 0.085 * len(classes)) if named else 7.0
     figure = Figure((side + 0.8, side), DPI, layout="constrained")
     axes = figure.add_subplot(xlabel="Predicted class", ylabel="True class")
-    image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=100, interpolation="none", aspect="auto")
-    figure.colorbar(image, label="Share of the true class (%)", shrink=0.7)
+    # On a linear scale the diagonal would leave no colour for the mistakes.
+    image = axes.imshow(shares, cmap="Blues", norm=PowerNorm(0.5, 0, 100), interpolation="none", aspect="auto")
+    figure.colorbar(image, label="Share of the true class (%)", shrink=0.7, ticks=[0, 1, 5, 10, 25, 50, 100])
     axes.set_title(fitted(f"{choice.arm.label}, {setting.label}", 55))
     axes.grid(False)
     if named:
@@ -52,7 +54,7 @@ def _confusion(choice: Choice) -> Chart:
         axes.set_yticks(range(len(classes)), names, fontsize=size)
     if len(classes) <= COUNTED_CLASSES:
         for true, predicted in np.argwhere(counts):
-            ink = "white" if shares[true, predicted] > 55 else "black"
+            ink = "white" if shares[true, predicted] > 35 else "black"
             count = str(counts[true, predicted])
             axes.text(predicted, true, count, color=ink, fontsize=7, ha="center", va="center", in_layout=False)
     title = f"Confusion matrix: {setting.dataset_label}"
@@ -76,8 +78,8 @@ def _mistakes(choice: Choice, images: NDArray[np.uint8], names: list[str]) -> Ch
         axes.set_axis_off()
         name = PureWindowsPath(names[index]).name if names else f"test #{index}"  # that class splits at / and \
         lines = [
-            (f"is {classes[predictions.labels[index]]}", "black"),
-            (f"not {classes[predictions.predicted[index]]}", "#B04A00"),
+            (f"Label: {classes[predictions.labels[index]]}", "black"),
+            (f"Model: {classes[predictions.predicted[index]]}", "#B04A00"),
             (f"{predictions.confidence[index]:.1%}, {name}", GREY),
         ]
         for row, (text, ink) in enumerate(lines):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from matplotlib.figure import Figure
 
-from ensemblab.analysis.arms import Arm, by_setting, grouped
+from ensemblab.analysis.arms import Arm, grouped
 from ensemblab.analysis.curves import Curve
 from ensemblab.analysis.findings import Findings
 from ensemblab.analysis.metrics import reliability
@@ -34,7 +34,7 @@ def forest_charts(findings: Findings) -> Iterator[Chart]:
                 panel.plot([difference.low, difference.high], [row, row], color=tint)
             face = tint if difference.verdict in (BETTER, WORSE) else "white"
             panel.plot([difference.mean], [row], "o", color=tint, markerfacecolor=face)
-        panel.set_yticks(range(len(found)), [fitted(f"{c.arm.label} − {c.baseline.label}", 64, 1) for c in found])
+        panel.set_yticks(range(len(found)), [fitted(f"{c.arm.label} vs {c.baseline.label}", 64, 1) for c in found])
         panel.set(title=fitted(setting.label, 60), ylim=(len(found) - 0.3, -0.7))
         panel.grid(False, axis="y")
         if index >= len(settings) - across:
@@ -49,9 +49,9 @@ def forest_charts(findings: Findings) -> Iterator[Chart]:
 
 
 def reliability_chart(findings: Findings) -> Chart:
-    settings = by_setting(findings.plain)
+    settings = grouped(findings.plain, lambda arm: (arm.setting, arm.info.family))
     figure, axes = panels(len(settings), size=(3.3, 3.0))
-    for panel, (setting, arms) in zip(axes, settings.items(), strict=True):
+    for panel, ((setting, _), arms) in zip(axes, settings.items(), strict=True):
         panel.plot([0, 100], [0, 100], color=GREY, linestyle=":", linewidth=1)
         for arm in arms:
             band(

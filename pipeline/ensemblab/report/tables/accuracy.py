@@ -37,7 +37,8 @@ def _budgets(arms: Sequence[Arm], seeds: int) -> str:
     budgets = {(arm.setting, arm.results[0].epochs) for arm in paired}
     if len(budgets) > len({setting for setting, _ in budgets}):
         return "The methods' budgets are not equal: see the table of parameters."
-    epochs = " or ".join(map(str, sorted({epochs for _, epochs in budgets})))
+    counts = [epochs for _, epochs in budgets]
+    epochs = " to ".join(map(str, sorted({min(counts), max(counts)})))
     sentences = [f"For one data set and model, every method has the same budget ({epochs} epochs)"]
     sentences[0] += ", its teacher's included." if any(arm.job.teacher for arm in paired) else "."
     if several := list(dict.fromkeys(arm.info.label for arm in paired if arm.results[0].networks > 1)):

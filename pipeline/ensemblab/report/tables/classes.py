@@ -49,7 +49,8 @@ def class_tables(findings: Findings) -> Iterator[Table]:
     yield Table(
         "balanced_accuracy",
         "Validation, test and balanced accuracy (%)",
-        f"{seeds} Balanced accuracy is the mean recall of the classes in the test set. The best is bold.",
+        f"{seeds} Balanced accuracy is the mean recall of the classes in the test set. "
+        "The best at equal budget is bold.",
         [METHOD, *map(Column, metrics.values())],
         listing(findings.arms, lambda arm: [metric_entry(arm, metric, 2, best=1) for metric in metrics]),
     )

@@ -29,25 +29,31 @@ def difference_tables(findings: Findings) -> Iterator[Table]:
         )
     title = "Paired differences in test accuracy (points)"
     yield Table("differences", title, caption, _COLUMNS, _rows(findings.comparisons, 2))
-    caption = "As for accuracy, and corrected apart from it. Lower is better." if seeds > 1 else caption
+    caption = f"Lower is better, and the correction is apart from accuracy's. {caption}" if seeds > 1 else caption
     title = "Paired differences in test NLL (nats)"
     yield Table("differences_nll", title, caption, _COLUMNS, _rows(compare(findings.arms, "nll"), 3))
+
+
+def interval_entry(comparison: Comparison, form: str) -> Entry:
+    low, high = comparison.difference.low, comparison.difference.high
+    if low is None or high is None:
+        return BLANK
+    text = f"[{signed(low, form)}, {signed(high, form)}]"
+    return Entry(text, {"low": low, "high": high}, (comparison.arm, comparison.baseline))
 
 
 def _rows(comparisons: Sequence[Comparison], digits: int) -> list[Row]:
     rows = []
     for comparison in comparisons:
         difference, arms, form = comparison.difference, (comparison.arm, comparison.baseline), f"+.{digits}f"
-        interval, p = BLANK, BLANK
-        if difference.low is not None and difference.high is not None and difference.p_holm is not None:
-            text = f"[{signed(difference.low, form)}, {signed(difference.high, form)}]"
-            interval = Entry(text, {"low": difference.low, "high": difference.high}, arms)
+        p = BLANK
+        if difference.p_holm is not None:
             text = "< 0.001" if difference.p_holm < 0.001 else f"{difference.p_holm:.3f}"
             p = Entry(text, {"": difference.p_holm, "before correction": difference.p}, arms)
         entries = [
             *(words(arm.label, arm) for arm in arms),
             Entry(signed(difference.mean, form), {"": difference.mean, "n": difference.n}, arms),
-            interval,
+            interval_entry(comparison, form),
             p,
             number(difference.detectable, f".{digits}f", *arms),
             replace(words(difference.verdict), bold=difference.verdict in (BETTER, WORSE)),

@@ -3,7 +3,7 @@
 import csv
 import io
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby
 from pathlib import Path
 
 from ensemblab.report.escape import latex, markdown, spreadsheet
@@ -47,9 +47,21 @@ def as_markdown(table: Table) -> str:
 
 def as_latex(table: Table) -> str:
     """One float, or one for each page of a long table. A table wider than the text is scaled to fit."""
-    pages = [table.rows[start : start + ROWS_ON_A_PAGE] for start in range(0, len(table.rows), ROWS_ON_A_PAGE)]
-    floats = ["\n".join(_float(table, rows, first=index == 0)) for index, rows in enumerate(pages)]
+    floats = ["\n".join(_float(table, rows, first=index == 0)) for index, rows in enumerate(_pages(table.rows))]
     return "% Needs \\usepackage{booktabs,graphicx}\n" + "\n\\clearpage\n".join(floats) + "\n"
+
+
+def _pages(rows: Sequence[Row]) -> list[list[Row]]:
+    """A section is split only if it is longer than a page."""
+    pages: list[list[Row]] = [[]]
+    for _, run in groupby(rows, lambda row: row.section):
+        section = list(run)
+        for start in range(0, len(section), ROWS_ON_A_PAGE):
+            part = section[start : start + ROWS_ON_A_PAGE]
+            if len(pages[-1]) + len(part) > ROWS_ON_A_PAGE:
+                pages.append([])
+            pages[-1] += part
+    return pages
 
 
 def _float(table: Table, rows: Sequence[Row], first: bool) -> Iterator[str]:

@@ -1,14 +1,13 @@
 """Our figures beside the papers', each with its own budget."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from ensemblab.analysis.arms import Arm
 from ensemblab.analysis.findings import Findings
-from ensemblab.analysis.published import published_accuracy, published_gain, published_seconds
+from ensemblab.analysis.published import STE_EPOCHS, published_accuracy, published_gain, published_seconds
 from ensemblab.report.tables.cost import overhead_entry
+from ensemblab.report.tables.differences import interval_entry
 from ensemblab.report.tables.model import (
-    BLANK,
     METHOD,
     Column,
     Entry,
@@ -18,7 +17,6 @@ from ensemblab.report.tables.model import (
     metric_entry,
     number,
     over_seeds,
-    signed,
     words,
 )
 
@@ -87,11 +85,8 @@ def _ste(findings: Findings) -> Table:
         arm, difference = comparison.arm, comparison.difference
         if (gain := published_gain(arm)) is None:
             continue
-        ours, interval = number(difference.mean, "+.2f", arm, comparison.baseline), BLANK
-        if difference.low is not None and difference.high is not None:
-            text = f"[{signed(difference.low, '+.2f')}, {signed(difference.high, '+.2f')}]"
-            interval = replace(ours, text=text, values={"low": difference.low, "high": difference.high})
-        entries = [ours, interval, number(arm.results[0].epochs, ",", arm), number(gain, "+.1f"), number(256, ",")]
+        ours = [number(difference.mean, "+.2f", arm, comparison.baseline), interval_entry(comparison, "+.2f")]
+        entries = [*ours, number(arm.results[0].epochs, ",", arm), number(gain, "+.1f"), number(STE_EPOCHS, ",")]
         rows.append(Row([words(arm.label), *entries], arm.setting.label))
     columns = [Column(title, "Ours") for title in ("Gain", "95% interval", "Epochs")]
     return Table(
