@@ -89,7 +89,9 @@ def test_two_stages_run_at_once(tmp_path):
 
 
 def test_a_failed_stage_stops_only_what_depends_on_it(tmp_path):
-    stages = stage("bad", "echo half > bad; echo 'error: no [good]' >&2; exit 3") | stage("after", "cp bad after", "bad")
+    stages = stage("bad", "echo half > bad; echo 'error: no [good]' >&2; exit 3") | stage(
+        "after", "cp bad after", "bad"
+    )
     stages |= stage("empty", "true") | stage("other", "cp input other")
     study = stub_study(tmp_path, stages)
     course = run_stages(study, Resources(jobs=1))
@@ -175,8 +177,9 @@ sys.addaudithook(audit)
 
 
 def test_workers_are_spread_over_the_gpus_and_share_the_cores(tmp_path, monkeypatch):
-    command = "touch {0}.here; until test $(ls *.here | wc -l) = 4; do sleep 0.05; done; echo $CUDA_VISIBLE_DEVICES $OMP_NUM_THREADS > {0}"
-    study = stub_study(tmp_path, {name: stage(name, command.format(name))[name] for name in "abcd"})
+    meet = "touch $DVC_STAGE.here; for i in $(seq 600); do test $(ls *.here | wc -l) = 4 && break; sleep 0.1; done"
+    command = f"{meet}; echo $CUDA_VISIBLE_DEVICES $OMP_NUM_THREADS > $DVC_STAGE"
+    study = stub_study(tmp_path, {name: stage(name, command)[name] for name in "abcd"})
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     monkeypatch.setenv("ENSEMBLAB_DEVICE", "auto")
     monkeypatch.delenv("OMP_NUM_THREADS")
@@ -187,7 +190,8 @@ def test_workers_are_spread_over_the_gpus_and_share_the_cores(tmp_path, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("listed", "gpus"), [("", ()), ("-1", ()), ("1, 0", ("1", "0")), ("2,-1,3", ("2",)), ("GPU-8f,MIG-1a", ("GPU-8f", "MIG-1a"))]
+    ("listed", "gpus"),
+    [("", ()), ("-1", ()), ("1, 0", ("1", "0")), ("2,-1,3", ("2",)), ("GPU-8f,MIG-1a", ("GPU-8f", "MIG-1a"))],
 )
 def test_visible_gpus_are_read_as_cuda_reads_them(monkeypatch, listed, gpus):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)

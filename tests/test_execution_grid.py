@@ -1,0 +1,172 @@
+"""What a sweep refuses before it starts, and how it ranks and shows its points."""
+
+import csv
+import shutil
+
+import pytest
+
+from ensemblab.errors import UserError
+from ensemblab.execution.experiments import check_own_data, open_experiment, take_snapshot
+from ensemblab.execution.grid import affected_jobs, make_points, parse_axes
+from ensemblab.execution.ranking import Tried, rank
+from ensemblab.execution.sweep_report import describe, write_sweep
+from ensemblab.results.record import Outcome, Record
+from ensemblab.study import Study
+from studies import edit_params, make_study, run, tiny_params, write_npz
+
+pytestmark = pytest.mark.filterwarnings("ignore:_NoneStep.value:DeprecationWarning")  # from within DVC
+
+
+@pytest.fixture
+def study(tmp_path):
+    return make_study(tmp_path / "study", tiny_params(write_npz(tmp_path / "toy.npz"), seeds=[1, 2, 3]))
+
+
+def points(study, *arguments):
+    return make_points(study, parse_axes(arguments))
+
+
+def tried(point, metrics):
+    """`metrics` gives those of a job."""
+    records = {
+        job.name: Record.model_construct(job=job, outcome=Outcome.model_construct(metrics=metrics(job)))
+        for job in point.plan.jobs
+    }
+    return Tried(point, point.label, records)
+
+
+def scores(val=50.0, nll=1.0, test=50.0):
+    return {"val_accuracy": val, "val_nll": nll, "test_accuracy": test, "test_nll": 1.0}
+
+
+def test_values_are_read_as_in_params_yaml():
+    axes = parse_axes(["a.b=1e-3,2", "c=[x,y],[]", "d='p,q',true,null,net:make"])
+    assert axes == {"a.b": [0.001, 2], "c": [["x", "y"], []], "d": ["p,q", True, None, "net:make"]}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["ine.heads"], "is not KEY=A,B"),
+        (["ine..heads=1,2"], "is not KEY=A,B"),
+        (["ine.heads=1,[2"], "not a list of values"),
+        (["ine.heads=&a 1,*a"], "not a list of values"),
+        (["ine.heads=2"], "two points or more"),
+        (["ine.noise=0.1,1e-1"], "a value twice"),
+        (["ine.heads=1,2", "ine.heads=3"], "Give each key once"),
+        ([f"{key}=1,2,3,4,5,6,7" for key in "abc"], "343 points, and the limit is 256"),
+        (["ine.head=1,2"], "ine.head=1 and 1 more: ine.head: unknown key. Did you mean `heads`"),
+        (["ine.alpha=0.6,1.5,-1"], r"ine.alpha=1.5: .*\n  ine.alpha=-1: "),
+        (["overrides.0.lr=0.1,0.2"], "overrides"),
+        (["seeds.5=1,2"], "seeds has no entry `5`"),
+        (["ine.heads=1,2", "ste.members=2,4"], "ste.members changes no job"),
+    ],
+)
+def test_a_bad_grid_is_refused_with_its_cause(study, arguments, message):
+    with pytest.raises(UserError, match=message):
+        points(study, *arguments)
+
+
+def test_a_key_that_an_override_shadows_is_refused_and_the_override_can_be_swept(study):
+    edit_params(study, overrides=[{"model": "cnn", "ine": {"heads": 4}}])
+    with pytest.raises(UserError, match=r"ine\.heads changes no job"):
+        points(study, "ine.heads=1,2")
+    assert {job.method for job in affected_jobs(points(study, "overrides.0.ine.heads=1,2"))} == {"ine", "ine_plus"}
+
+
+@pytest.mark.parametrize(
+    ("argument", "methods"),
+    [
+        ("swa.lr=0.01,0.02", {"swa", "ine_plus"}),
+        ("ine.alpha=0.6,0.8", {"ine", "ine_plus", "fge"}),
+        ("own_datasets.toy.size=8,12", {"sgd", "swa", "ine", "ine_plus", "fge"}),
+    ],
+)
+def test_a_key_affects_methods_through_their_teachers_and_data(study, argument, methods):
+    assert {job.method for job in affected_jobs(points(study, argument))} == methods
+
+
+def test_validation_accuracy_of_the_affected_methods_ranks_and_nll_breaks_a_tie(study, tmp_path):
+    one, two, four = points(study, "ine.heads=1,2,4")
+    ranking = rank(
+        [
+            tried(one, lambda job: scores(60, test=99.25) if job.ine else scores(100)),
+            tried(two, lambda job: scores(70 + job.seed, nll=0.9, test=10)),
+            tried(four, lambda job: scores(74 - job.seed, nll=0.8, test=5)),
+        ]
+    )
+    assert [row.rank for row in ranking.rows] == [3, 2, 1]
+    assert (ranking.winner.score.accuracy.mean, ranking.winner.score.accuracy.sd) == (72, 1)
+    assert "cannot tell the best point from 1 other " in ranking.caution
+    write_sweep(ranking, tmp_path / "out")
+    assert "99.25" not in describe(ranking) + (tmp_path / "out/table.csv").read_text()
+
+
+def test_without_validation_data_nothing_is_ranked(study):
+    grid = points(study, "ine.heads=1,2")
+    ranking = rank([tried(point, lambda job: {"test_accuracy": 50.0, "test_nll": 1.0}) for point in grid])
+    assert ranking.winner is None
+    assert "Not ranked: there is no validation data" in describe(ranking)
+
+
+@pytest.mark.parametrize(
+    ("argument", "reason"),
+    [
+        ("own_datasets.toy.validation=0.2,0.3", "different images"),
+        ("own_datasets.toy.split_seed=0,1", "different images"),
+        ("seeds=[1],[2]", "which methods, models, data sets or seeds"),
+    ],
+)
+def test_scores_on_different_images_or_rows_are_not_ranked(study, argument, reason):
+    ranking = rank([tried(point, lambda job: scores()) for point in points(study, argument)])
+    assert ranking.winner is None
+    assert reason in ranking.refusal
+
+
+def test_a_heat_map_is_drawn_and_values_stay_text_in_a_spreadsheet(study, tmp_path):
+    first, *rest = points(study, "ine.heads=1,2", "ine.noise=0,0.1", "title='=SUM(A1)|$x'")
+    ranking = rank([Tried(first, "first", error="no"), *(tried(point, lambda job: scores()) for point in rest)])
+    files = write_sweep(ranking, tmp_path / "out")
+    assert [file.name for file in files] == ["plot.pdf", "plot.png", "table.csv", "table.md", "table.tex"]
+    with (tmp_path / "out/table.csv").open(encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    assert {row["title"] for row in rows} == {"'=SUM(A1)|$x"}
+    assert [row["Status"] for row in rows] == ["finished"] * 3 + ["failed"]
+
+
+def test_a_point_has_the_source_as_it_was_when_the_sweep_began(study, tmp_path):
+    (study.networks / "new.py").write_text("untracked")
+    snapshot = take_snapshot(study, tmp_path)
+    (study.networks / "new.py").write_text("edited later")
+    with open_experiment(snapshot, points(study, "ine.heads=1,2")[0], tmp_path) as experiment:
+        assert (experiment.pipeline.study.networks / "new.py").read_text() == "untracked"
+
+
+def test_own_data_must_be_where_a_copy_of_the_study_finds_it(study, tmp_path):
+    write_npz(study.root / "toy.npz")
+    edit_params(study, own_datasets__toy__path="toy.npz")
+    grid = points(study, "ine.heads=1,2")
+    with pytest.raises(UserError, match="Write the path in full"):
+        check_own_data(take_snapshot(study, tmp_path), grid)
+    run(study, "dvc", "add", "toy.npz")
+    snapshot = take_snapshot(study, tmp_path)
+    check_own_data(snapshot, grid)
+    with open_experiment(snapshot, grid[0], tmp_path) as experiment:
+        assert (experiment.pipeline.study.root / "toy.npz").read_bytes() == (study.root / "toy.npz").read_bytes()
+    write_npz(study.root / "toy.npz", seed=1)
+    with pytest.raises(UserError, match="has changed since `dvc add`"):
+        take_snapshot(study, tmp_path)
+
+
+def test_a_study_in_a_subfolder_of_its_repository_can_be_swept(study, tmp_path):
+    shutil.rmtree(study.root / ".git")
+    outer = Study.at(tmp_path / "outer")
+    inner = Study.at(shutil.copytree(study.root, outer.root / "inner"))
+    with pytest.raises(UserError, match="branch from a git commit"):
+        take_snapshot(inner, tmp_path)
+    for step in (["init"], ["add", "--all"], ["-c", "user.name=A", "-c", "user.email=a@b", "commit", "-m", "Start"]):
+        run(outer, "git", *step)
+    with open_experiment(take_snapshot(inner, tmp_path), points(inner, "ine.heads=4,8")[0], tmp_path) as experiment:
+        experiment.save("message")
+    ref = run(outer, "git", "for-each-ref", "--format=%(refname)", "refs/exps").stdout.strip()
+    assert run(outer, "git", "diff", "--name-only", "HEAD", ref).stdout.split() == ["inner/params.yaml"]

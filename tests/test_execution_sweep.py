@@ -1,0 +1,162 @@
+"""Real sweeps and queued experiments, through the command line."""
+
+import csv
+import shlex
+import shutil
+from collections import Counter
+from dataclasses import dataclass
+
+import pytest
+
+from ensemblab.config.load import read_yaml
+from ensemblab.study import Study
+from ensemblab.tracking.store import open_store
+from studies import edit_params, make_study, run, tiny_params, write_npz
+
+HEADS = ["1", "2", "4", "8"]
+STE_ARMS = ["dense", "dropout", "ste_dropout", "ste_dropconnect"]
+SWEEP = ("ensemblab", "sweep", "ine.heads=1,2,4,8", "--jobs", "2")
+PARENT = "mlflow.parentRunId"
+
+
+@dataclass(frozen=True)
+class Swept:
+    study: Study
+    output: str
+    before: dict
+
+
+def workspace(study):
+    """The files that are the user's, git's index among them, with their times."""
+    theirs = ("params.yaml", "dvc.lock", "plan", "data", "runs", "reports", "pipeline", ".git/index", ".git/HEAD")
+    paths = [path for name in theirs for path in (study.root / name, *(study.root / name).rglob("*"))]
+    files = [path for path in paths if path.is_file() and not {"sweeps", "__pycache__"} & set(path.parts)]
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+
+
+def table(study, name="ine.heads"):
+    with (study.reports / "sweeps" / name / "table.csv").open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def mlflow_runs(study):
+    store = open_store(study)
+    return store.client, store.client.search_runs([store.experiment_id])
+
+
+def trainings(runs):
+    """Each training is a run of its own in MLflow, so a job that was trained twice counts twice."""
+    return Counter(run.data.tags["method"] for run in runs if "ensemblab.epochs_logged" in run.data.tags)
+
+
+@pytest.fixture(scope="module")
+def swept(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sweep")
+    grid = {"datasets": ["toy"], "models": ["lenet"]}
+    study = make_study(folder / "a study", tiny_params(write_npz(folder / "toy.npz"), skip=["sgd", "fge"], ste=grid))
+    edit_params(study, ine__noise=0.02)  # not committed
+    before = workspace(study)
+    nobody = {"GIT_CONFIG_GLOBAL": str(folder / "none"), "GIT_AUTHOR_NAME": "", "GIT_COMMITTER_NAME": ""}
+    return Swept(study, run(study, *SWEEP, **nobody).stdout, before)
+
+
+@pytest.fixture
+def copied(swept, tmp_path):
+    """With the sweep's cache and experiments, and an empty MLflow store."""
+    clutter = shutil.ignore_patterns("mlflow.db", "mlartifacts", "tmp")
+    return Study.at(shutil.copytree(swept.study.root, tmp_path / "copy", ignore=clutter))
+
+
+def test_what_the_points_share_is_trained_once(swept):
+    once = dict.fromkeys(["sgd_teacher", "swa", *STE_ARMS], 1)
+    assert trainings(mlflow_runs(swept.study)[1]) == {**once, "ine": 4, "ine_plus": 4}
+
+
+def test_every_points_curves_are_in_mlflow_under_the_sweep(swept):
+    client, runs = mlflow_runs(swept.study)
+    by_id = {run.info.run_id: run for run in runs}
+    students = [run for run in runs if run.data.tags["method"] in ("ine", "ine_plus")]
+    assert sorted(run.data.params["ine.heads"] for run in students) == sorted(HEADS * 2)
+    for student in students:
+        assert [point.step for point in client.get_metric_history(student.info.run_id, "seconds")] == [4, 5]
+        assert student.data.params["ine.noise"] == "0.02"
+        point = by_id[student.data.tags[PARENT]]
+        assert point.data.params == {"ine.heads": student.data.params["ine.heads"]}
+        assert point.data.tags["dvc_experiment"] == student.data.tags["dvc_experiment"]
+        assert by_id[point.data.tags[PARENT]].info.run_name == "sweep ine.heads"
+    shared = {run.data.tags["method"] for run in runs if run.data.tags.get("sweep.ine.heads") == "shared"}
+    assert shared == {"sgd_teacher", "swa", *STE_ARMS}
+
+
+def test_the_workspace_is_left_as_it_was(swept):
+    assert workspace(swept.study) == swept.before
+    assert not (swept.study.state / "sweep").exists()
+
+
+def test_the_table_has_the_validation_scores_of_each_experiments_own_report(swept):
+    rows = table(swept.study)
+    assert sorted(row["ine.heads"] for row in rows) == HEADS
+    for row in rows:
+        text = run(
+            swept.study, "git", "for-each-ref", "--format=%(refname)", f"refs/exps/*/*/{row['Experiment']}"
+        ).stdout
+        results = csv.DictReader(
+            run(swept.study, "git", "show", f"{text.strip()}:reports/runs.csv").stdout.splitlines()
+        )
+        scores = [float(result["val_accuracy"]) for result in results if result["method"] in ("ine", "ine_plus")]
+        assert float(row["Validation accuracy (%)"]) == pytest.approx(sum(scores) / 2)
+    assert (swept.study.reports / "sweeps/ine.heads/plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_running_it_again_trains_and_reports_nothing(swept):
+    before = table(swept.study), run(swept.study, "git", "for-each-ref").stdout, len(mlflow_runs(swept.study)[1])
+    started = [
+        line.split(": ")[1] for line in run(swept.study, *SWEEP).stdout.splitlines() if line.startswith("started")
+    ]
+    assert set(started) <= {"link@toy"}
+    assert (
+        table(swept.study),
+        run(swept.study, "git", "for-each-ref").stdout,
+        len(mlflow_runs(swept.study)[1]),
+    ) == before
+
+
+def test_the_printed_command_adopts_the_winner_with_its_results(swept, copied):
+    best = table(copied)[0]
+    shown = run(copied, "dvc", "exp", "show", "--csv").stdout
+    assert all(row["Experiment"] in shown for row in table(copied))
+    run(copied, *shlex.split(swept.output.splitlines()[-1]))
+    assert read_yaml(copied.params)["ine"]["heads"] == int(best["ine.heads"])
+    assert table(copied)[0] == best
+    output = run(copied, "dvc", "repro").stdout
+    assert "stages.train" not in output
+    assert "stages.report" not in output
+
+
+def test_a_failed_point_is_shown_and_stops_no_other_and_cached_runs_reach_mlflow(copied):
+    done = run(
+        copied, "ensemblab", "sweep", "ine.lr=1e6,0.05", "ine.heads=2", "--name", "rates", "-j", "1", check=False
+    )
+    assert done.returncode == 1
+    assert "1 of 2 points failed" in done.stdout
+    assert "no longer finite" in done.stdout
+    rows = [(row["Rank"], row["ine.lr"], row["Status"]) for row in table(copied, "rates")]
+    assert rows == [("1", "0.05", "finished"), ("", "1000000.0", "failed")]
+    client, runs = mlflow_runs(copied)
+    [restored] = [run for run in runs if run.data.tags["method"] == "ine" and run.info.status == "FINISHED"]
+    assert restored.data.tags["sweep.rates"] == table(copied, "rates")[0]["Experiment"]
+    assert len(client.get_metric_history(restored.info.run_id, "seconds")) == 2
+
+
+def test_a_queued_experiment_runs_the_code_it_was_queued_with_and_reuses_the_teacher(copied):
+    source = copied.root / "pipeline/ensemblab/methods/ine.py"
+    original = source.read_text()
+    witness = "\nimport os, pathlib\npathlib.Path(os.environ['DVC_ROOT'], 'version').write_text({!r})\n"
+    source.write_text(original + witness.format("as queued"))
+    run(copied, "dvc", "exp", "run", "--queue", "--name", "noisy", "-S", "ine.noise=0.5", "ine")
+    source.write_text(original + witness.format("edited later"))
+    run(copied, "dvc", "exp", "run", "--run-all")
+    assert (copied.root / "version").read_text() == "as queued"
+    [trained] = mlflow_runs(copied)[1]
+    assert (trained.data.tags["method"], trained.data.tags["dvc_experiment"]) == ("ine", "noisy")
+    assert (trained.data.params["ine.noise"], trained.info.status) == ("0.5", "FINISHED")
