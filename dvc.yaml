@@ -1,7 +1,7 @@
 # The study's DAG. Settings belong in params.yaml; this file changes only when a method is added.
 #
-#   plan ─> download, ingest ─┬─> teacher ──> ine, ine_plus, fge ─┬─> report
-#                             ├─> ste ────────────────────────────┤
+#   plan ─> download ─────────┬─> teacher ──> ine, ine_plus, fge ─┬─> report
+#        └> link ─> ingest ───┼─> ste ────────────────────────────┤
 #                             └─> transfer ─> ine_l2sp ───────────┘
 #
 # A stage depends on its own spec, its inputs and the source that can change its result.
@@ -47,6 +47,7 @@ stages:
         - ${item.path}
         - stages/link.py
         - pipeline/ensemblab/sources
+        - pipeline/ensemblab/data/store.py
       outs:
         - links/${key}: {cache: false}
 

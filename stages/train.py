@@ -40,7 +40,8 @@ def stop_with_parent(parent: int) -> None:
 
 if __name__ == "__main__":
     with plain_errors():
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        for stop in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(stop, signal.default_int_handler)
         if "DVC_STAGE" in os.environ:
             threading.Thread(target=stop_with_parent, args=[os.getppid()], daemon=True).start()
         train(Study.here(), sys.argv[1])

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from ensemblab.errors import plain_errors
 from ensemblab.study import Study
 
 Jobs = Annotated[
@@ -26,7 +27,8 @@ def run(jobs: Jobs = None, per_gpu: PerGpu = None, threads: Threads = None, sche
     from ensemblab.execution.placement import Resources
     from ensemblab.execution.run import run_study
 
-    run_study(Study.here(), Resources(jobs, per_gpu, threads, scheduler))
+    with plain_errors():  # here, because Typer would swallow an interrupt before anything says how to go on
+        run_study(Study.here(), Resources(jobs, per_gpu, threads, scheduler))
 
 
 def sweep(
@@ -41,4 +43,5 @@ def sweep(
     from ensemblab.execution.placement import Resources
     from ensemblab.execution.sweep import sweep_study
 
-    sweep_study(Study.here(), grid, Resources(jobs, per_gpu, threads, scheduler), name)
+    with plain_errors():
+        sweep_study(Study.here(), grid, Resources(jobs, per_gpu, threads, scheduler), name)

@@ -155,7 +155,7 @@ def _network(cell: Cell, family: str, params: Params, networks: Path) -> Iterato
     elif not re.fullmatch(rf"{TIMM}[\w.-]+", network.arch):
         yield _unknown(f"{key}.arch", network.arch, [*ARCHITECTURES, f"{TIMM}NAME", "module:function"])
     if family == "transfer" and network.weights is None and not network.arch.startswith(TIMM):
-        yield f"{key}.weights: transfer needs weights to start from: a file in networks/, or `random` to keep the network's own"
+        yield f"{key}.weights: transfer starts from a file in networks/, or with `random` from the network as built"
 
 
 def _built_in(cell: Cell, family: str, params: Params) -> Iterator[str]:

@@ -2,9 +2,11 @@
 
 import logging
 import os
+import signal
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,6 +31,9 @@ from ensemblab.study import Study
 
 LOOPBACK = "127.0.0.1"
 CENSUS_SECONDS = 2.0
+REST_SECONDS = 10.0  # for a worker that lost a stage: it is probably closing, and would lose the next at once
+# No status, or the ways in which a process ends on SIGTERM: its node is being taken away.
+PREEMPTED = (None, 130, 128 + signal.SIGTERM, -signal.SIGTERM)
 # Dask always opens an HTTP port beside each server. Without routes it serves nothing.
 LOCAL_SETTINGS = {
     "distributed.scheduler.http.routes": [],
@@ -47,6 +52,7 @@ class Slot:
     gpu: str | None
     future: "Future[int | None] | None" = None
     ticket: object = None
+    rests_until: float = 0.0
 
     @property
     def device(self) -> tuple[Machine, str | None]:
@@ -98,11 +104,12 @@ class Pool:
         ended = []
         for address, slot in list(self.slots.items()):
             if slot.future and (slot.future.done() or address not in self._present):
-                ended.append((slot.ticket, _status(slot.future)))
-                slot.future.cancel()
+                status = _status(slot.future)
+                ended.append((slot.ticket, status))
+                slot.future.release()
                 slot.future = None
-                if ended[-1][1] is None:
-                    self._counted = 0.0
+                if status in PREEMPTED:
+                    slot.rests_until = time.monotonic() + REST_SECONDS
             if address not in self._present:
                 del self.slots[address]
         return ended
@@ -132,7 +139,7 @@ class Pool:
         return refusals
 
     def stop(self) -> None:
-        """Ask every stage to save and end. `collect` still reports them."""
+        """Ask every stage to end. `collect` still reports them."""
         if self.slots and self.client.status == "running":
             with suppress(OSError):
                 self.client.run(worker.stop, self.token.name, workers=list(self.slots), on_error="ignore")
@@ -142,8 +149,9 @@ class Pool:
 
     def _free(self) -> str | None:
         """The idle worker whose GPU, or else machine, is the least busy."""
+        now = time.monotonic()
         busy = [slot.device for slot in self.slots.values() if slot.future]
-        idle = [address for address, slot in self.slots.items() if not slot.future]
+        idle = [address for address, slot in self.slots.items() if not slot.future and slot.rests_until <= now]
         return min(idle, key=lambda address: busy.count(self.slots[address].device), default=None)
 
 
@@ -152,7 +160,7 @@ def _status(future: "Future[int | None]") -> int | None:
         return None
     try:
         status: int | None = future.result(timeout=10)
-    except (KilledWorker, TimeoutError):
+    except (KilledWorker, TimeoutError, CancelledError):
         return None
     return status
 

@@ -14,15 +14,15 @@ from threading import Event
 from typing import Literal
 
 from ensemblab.errors import TRACEBACK, UserError
-from ensemblab.execution.cluster import Pool
+from ensemblab.execution.cluster import PREEMPTED, Pool
 from ensemblab.execution.display import Display, label
 from ensemblab.execution.pipeline import Pipeline, Work
+from ensemblab.execution.warm import GRACE_SECONDS
 from ensemblab.execution.worker import Order
 
 State = Literal["fresh", "restored", "ran", "failed", "blocked"]
 ATTEMPTS = 5
-# No status, or the ways in which a process ends on SIGTERM: its node is being taken away.
-PREEMPTED = (None, 130, 128 + signal.SIGTERM, -signal.SIGTERM)
+HEADWAY_SECONDS = 600  # an attempt this long has saved work, so a long job may outlive any number of short-lived nodes
 FORWARDED = ("ENSEMBLAB_DEVICE", TRACEBACK)
 
 
@@ -104,7 +104,7 @@ class Driver:
                 self._collect(0.25)
             else:
                 return
-        self._display.say("Stopping: the jobs are saving their checkpoints. Ctrl-C again does not wait for them.")
+        self._display.say(f"Stopping the jobs. Any that has not ended in {GRACE_SECONDS} s is killed.")
         self._pool.stop()
         while self._running:
             self._collect(0.25)
@@ -154,6 +154,8 @@ class Driver:
             return self._settle(step, "ran")
         if self._stop.is_set():
             return None
+        if time.monotonic() - step.started > HEADWAY_SECONDS:
+            step.attempts = 1
         if status in PREEMPTED and step.attempts < ATTEMPTS:
             self._display.say(f"lost      {step.label}: its worker went away or it was stopped, so it starts again")
             return self._ready.append(step)
@@ -224,7 +226,7 @@ def stop_requests() -> Iterator[Event]:
 
 def _cause(status: int | None) -> str:
     if status in PREEMPTED or status is None:
-        return f"stopped, or lost with its worker, {ATTEMPTS} times"
+        return f"stopped, or lost with its worker, {ATTEMPTS} times in a row"
     if status == -signal.SIGKILL:
         return "killed, most likely for lack of memory. Try fewer --jobs"
     return f"exit status {status}" if status > 0 else f"ended by signal {-status}"

@@ -1,6 +1,5 @@
 """A sweep's table and plot. Where there is validation data, neither shows a test score."""
 
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,8 +19,10 @@ SPLITS = {"val": "Validation", "test": "Test"}
 
 def write_sweep(ranking: Ranking, folder: Path) -> list[Path]:
     """Returns the files. There is no plot if every point failed."""
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    files = [folder / name for name in ("plot.pdf", "plot.png", "table.csv", "table.md", "table.tex")]
+    for file in files:
+        file.unlink(missing_ok=True)
     table = _table(ranking)
     write_table(table, folder)
     if any(row.score for row in ranking.rows):
@@ -29,7 +30,7 @@ def write_sweep(ranking: Ranking, folder: Path) -> list[Path]:
         with canvas.house_style():
             figure = _lines(ranking, keys[0]) if len(keys) == 1 else _heat_maps(ranking, keys)
             canvas.save(canvas.Chart("plot", table.title, table.caption, figure, ()), folder, table.notes)
-    return sorted(folder.iterdir())
+    return [file for file in files if file.exists()]
 
 
 def describe(ranking: Ranking) -> str:

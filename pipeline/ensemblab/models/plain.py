@@ -4,7 +4,14 @@ from collections import OrderedDict
 from collections.abc import Callable
 from itertools import pairwise
 
-from torch import nn
+from torch import Tensor, nn
+
+
+class GlobalPool(nn.Module):
+    """The mean over all positions. Unlike nn.AdaptiveAvgPool2d's, its gradient is channels-last, like the layers'."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps.permute(0, 2, 3, 1).mean((1, 2))
 
 
 def network(features: list[nn.Module], classifier: nn.Module) -> nn.Module:
@@ -31,7 +38,7 @@ def vgg16(classes: int, channels: int) -> nn.Module:
         layers.append(nn.MaxPool2d(2, ceil_mode=True))
     hidden = [layer for _ in range(2) for layer in (nn.Dropout(0.5), nn.Linear(512, 512), nn.ReLU(inplace=True))]
     classifier = nn.Sequential(*hidden, nn.Linear(512, classes))
-    return he_normal(network([*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()], classifier))
+    return he_normal(network([*layers, GlobalPool()], classifier))
 
 
 def small_cnn(classes: int, channels: int, width: int = 16) -> nn.Module:
@@ -40,7 +47,7 @@ def small_cnn(classes: int, channels: int, width: int = 16) -> nn.Module:
     for index, (inputs, outputs) in enumerate(pairwise((channels, width, 2 * width, 4 * width, 4 * width))):
         layers.append(nn.Conv2d(inputs, outputs, 3, padding=1, bias=False))
         layers += [nn.MaxPool2d(2, ceil_mode=True)] * (index < 2) + [nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
-    return network([*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()], nn.Linear(4 * width, classes))
+    return network([*layers, GlobalPool()], nn.Linear(4 * width, classes))
 
 
 def mlp(classes: int, channels: int, size: tuple[int, int], width: int = 2048) -> nn.Module:

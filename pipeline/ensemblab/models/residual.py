@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from ensemblab.models.plain import he_normal, network
+from ensemblab.models.plain import GlobalPool, he_normal, network
 
 
 class Block(nn.Module):
@@ -60,5 +60,5 @@ def _blocks(depth: int, step: int, rest: int, width: int) -> list[tuple[int, int
 
 
 def _pooled(layers: list[nn.Module], features: int, classes: int) -> nn.Module:
-    tail = [nn.BatchNorm2d(features), nn.ReLU(inplace=True), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    tail = [nn.BatchNorm2d(features), nn.ReLU(inplace=True), GlobalPool()]
     return network([*layers, *tail], nn.Linear(features, classes))

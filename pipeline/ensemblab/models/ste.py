@@ -67,9 +67,9 @@ class STELinear(nn.Module):
 
 
 def keep_mask(like: Tensor, p: float) -> Tensor:
-    """A mask of `like`'s shape whose entries are independently 0 with probability `p`, and otherwise 1."""
+    """Bytes in `like`'s shape, each 0 with probability `p` and otherwise 1. A CPU multiplies by bools more slowly."""
     if not float(p * 256).is_integer():
-        return torch.rand(like.shape, device=like.device) >= p
+        return torch.rand(like.shape, device=like.device).ge_(p).byte()
     # Drawing dominates dropconnect's cost. A byte is enough for such a rate, and one draw gives eight.
     words = torch.randint(-(2**63), 2**63 - 1, (math.ceil(like.numel() / 8),), device=like.device)
-    return words.view(torch.uint8)[: like.numel()].view(like.shape) >= int(p * 256)
+    return words.view(torch.uint8)[: like.numel()].view(like.shape).ge_(int(p * 256))

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 UID = "ensemblab.uid"
 # By default one call to a server that is down blocks for four minutes.
 IMPATIENT = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "5", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
-PRIVATE = {"MLFLOW_DISABLE_TELEMETRY": "true"}
+PRIVATE = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_DISABLE_AGENT_HINT": "true"}
 
 
 @dataclass(frozen=True)

@@ -46,20 +46,16 @@ def metric_name(column: str) -> str:
     """What a column of runs.csv is called in MLflow."""
     if column in ("epochs", "seconds"):
         return f"total_{column}"
-    return column if column.startswith(("val_", "parameters_")) else f"test_{column}"
+    return column if column.startswith(("val_", "parameters_", "networks")) else f"test_{column}"
 
 
 def _mirror_row(store: Store, row: dict[str, str]) -> bool:
     """Add the report's metrics to a trained run. A result derived from other runs gets a run of its own."""
-    metrics = {metric_name(key): float(value) for key, value in row.items() if value and _is_number(key, value)}
+    metrics = {metric_name(key): float(value) for key, value in row.items() if value and key not in TEXT}
     tags = {key: row[key] for key in (*IDENTITY, "sources") if row[key]}
     with store.lock:
         run = store.find(row["uid"]) or (create(store, row["uid"], row["run"]) if row["sources"] else None)
         return run is not None and run.info.lifecycle_stage == "active" and update(store, run, tags, {}, metrics)
-
-
-def _is_number(column: str, value: str) -> bool:
-    return column not in TEXT and value.lstrip("-")[:1].isdecimal()
 
 
 def _mirror_report(store: Store, reports: Path, title: str) -> bool:

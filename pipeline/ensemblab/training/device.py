@@ -1,5 +1,6 @@
 """Find the device and set it up. Where a job runs comes from the environment, never from the parameters."""
 
+import ctypes
 import os
 import platform
 from collections.abc import Iterator
@@ -24,10 +25,7 @@ class Runtime:
 
     @property
     def name(self) -> str:
-        if self.device.type == "cuda":
-            name = torch.cuda.get_device_name(self.device)
-        else:
-            name = f"{platform.machine()} CPU"
+        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else f"{platform.machine()} CPU"
         return name + ", compiled" * self.compiled
 
     @property
@@ -48,6 +46,8 @@ def set_up(precision: Precision = "auto", deterministic: bool = False) -> Runtim
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
+    else:
+        _keep_freed_memory()
     if precision == "auto":
         precision = "bf16" if has_native_bf16(device) else "float32"
     return Runtime(device, precision, compiled=os.environ.get("ENSEMBLAB_COMPILE") == "1")
@@ -68,6 +68,14 @@ def full_float32() -> Iterator[None]:
         yield
     finally:
         torch.backends.cudnn.allow_tf32 = before
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns each large tensor's memory to the kernel, and the next step faults every page in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 def _find_device() -> torch.device:

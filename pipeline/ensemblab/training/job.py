@@ -24,7 +24,6 @@ from ensemblab.training.device import set_up
 from ensemblab.training.display import display
 from ensemblab.training.loop import Trainer
 from ensemblab.training.method import Method, count_parameters
-from ensemblab.training.randomness import reseed
 from ensemblab.training.shelf import Shelf
 from ensemblab.training.workbench import Workbench
 
@@ -38,7 +37,6 @@ def run_job(study: Study, job: Job, data_spec: DataSpec, make_method: Callable[[
         # A resumed job keeps its precision, even on hardware that would have chosen the other.
         runtime = set_up(earlier.environment.precision if earlier else job.precision, job.deterministic)
         bench = Workbench(job, data, runtime, Shelf(work), study.networks, provenance.teacher_weights(study, job))
-        reseed(job.seed, "method")
         trainer = Trainer(make_method(bench))
         checkpoints = Checkpoints(work, trainer)
         had_checkpoint = checkpoints.latest.exists() or checkpoints.previous.exists()

@@ -42,6 +42,7 @@ class Workbench:
             for split in SPLITS
             if data.info.counts[split]
         }
+        reseed(job.seed, "method")  # for the layers that the method is about to add
 
     @property
     def steps_per_epoch(self) -> int:

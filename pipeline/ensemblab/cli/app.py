@@ -1,0 +1,41 @@
+"""The commands, in the order that `--help` lists them. Each imports what it needs only when it runs."""
+
+import os
+import signal
+from typing import Annotated
+
+import typer
+
+from ensemblab import __version__
+from ensemblab.cli import deploy, parallel, studies, tracking
+from ensemblab.errors import TRACEBACK, plain_errors
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (studies.init, studies.check, parallel.run, parallel.sweep, tracking.ui, tracking.sync):
+    app.command()(command)
+for deployment in (deploy.export, deploy.predict):
+    app.command()(deployment)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"ensemblab {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+    traceback: Annotated[bool, typer.Option("--traceback", help="Show an error's traceback.")] = False,
+) -> None:
+    """Test whether one network can give an ensemble's accuracy. `dvc repro` trains a study."""
+    if traceback:
+        os.environ[TRACEBACK] = "1"
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with plain_errors():
+        app()

@@ -1,0 +1,31 @@
+"""`ensemblab export` and `ensemblab predict`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ensemblab.study import Study
+
+
+def export(
+    run: Annotated[str, typer.Argument(help="A name from the `run` column of reports/runs.csv.")],
+    folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+) -> None:
+    """Save a run as weights, a torch.export program and an MLflow model."""
+    from ensemblab.deploy.export import export_run
+
+    export_run(Study.here(), run, folder)
+    print(f"Exported {run} to {folder}")
+
+
+def predict(
+    model: Annotated[Path, typer.Argument(help="A folder that `export` wrote.")],
+    images: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.")],
+    top: Annotated[int, typer.Option(min=1, help="Rows for each image, the likeliest class first.")] = 1,
+) -> None:
+    """Print each image's predicted class as CSV."""
+    from ensemblab.deploy.predict import write_predictions
+
+    write_predictions(model, images, top, sys.stdout)

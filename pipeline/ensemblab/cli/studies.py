@@ -1,0 +1,107 @@
+"""`ensemblab init` and `ensemblab check`."""
+
+import shlex
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ensemblab.errors import UserError, warn
+from ensemblab.execution.scaffold import create_study, presets
+from ensemblab.study import Study
+
+if TYPE_CHECKING:
+    from ensemblab.config.specs import Job, Plan
+
+
+def init(
+    folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    preset: Annotated[
+        str | None, typer.Option(help=f"One of: {', '.join(presets())}.", autocompletion=lambda: list(presets()))
+    ] = None,
+    data: Annotated[Path | None, typer.Option(help="Your images: a folder, .csv or .npz.")] = None,
+) -> None:
+    """Make a study, ready for `dvc repro`."""
+    if (preset or "default") not in presets():
+        raise UserError(f"There is no preset `{preset}`. The presets are: {', '.join(presets())}.")
+    params = presets()[preset or "default"].read_text(encoding="utf-8")
+    words = [line.removeprefix("#").removeprefix(" ") for line in params.partition("\n\n")[0].splitlines()]
+    if data:
+        params, words = _for_own_data(params, data.expanduser().resolve(), folder.resolve(), keep_recipe=bool(preset))
+    create_study(folder, params)
+    print(*words, f"\nNext: cd {shlex.quote(str(folder))} && dvc repro", sep="\n")
+
+
+def _for_own_data(params: str, data: Path, folder: Path, keep_recipe: bool) -> tuple[str, list[str]]:
+    from ensemblab.execution.recipe import pick_recipe, swap_data
+    from ensemblab.sources.survey import survey
+
+    if not data.exists():
+        raise UserError(f"{data} does not exist.")
+    if folder.is_relative_to(data):
+        raise UserError(f"{folder} would be inside the images' folder. Put the study beside it.")
+    found = survey(data)
+    if keep_recipe:
+        return swap_data(params, data, found)
+    import torch
+
+    return pick_recipe(params, data, found, gpu=torch.cuda.is_available())
+
+
+def check(
+    time: Annotated[bool, typer.Option("--time", help="Time a few steps, to estimate hours on this machine.")] = False,
+) -> None:
+    """Validate params.yaml, and list the jobs and which are stale. Trains nothing."""
+    from ensemblab.config.load import load_params
+    from ensemblab.config.plan import make_plan
+    from ensemblab.execution.staleness import stale_jobs
+
+    study = Study.here()
+    plan = make_plan(load_params(study), study)
+    _warn_of_hidden_data(study, plan)
+    names = stale_jobs(study, plan)
+    stale = [job for job in plan.jobs if job.name in names]
+    seconds = None
+    if time:
+        from ensemblab.execution.estimate import estimate_seconds
+
+        seconds = estimate_seconds(study, plan, stale)
+    _print_jobs(plan, names, seconds)
+    epochs, left = (sum(job.recipe.epochs for job in jobs) for jobs in (plan.jobs, stale))
+    print(f"\n{len(plan.jobs)} jobs, {epochs:,} epochs. Stale: {len(stale)} jobs, {left:,} epochs.")
+    if plan.trial:
+        print(f"This is a trial: at most {plan.trial.epochs} epochs and {plan.trial.images} images a split.")
+    if seconds is not None:
+        print(f"About {_duration(sum(seconds.values()))} of training here, and a few seconds to start each job.")
+
+
+def _print_jobs(plan: "Plan", stale: set[str], seconds: dict[str, float] | None) -> None:
+    """A line for each method, data set and model, with its seeds together."""
+
+    def arm(job: "Job") -> str:
+        return job.name.rpartition("/")[0]
+
+    width = max(len(arm(job)) for job in plan.jobs)
+    print(f"{'job':{width}}  epochs  seeds  stale seeds")
+    for name, group in groupby(sorted(plan.jobs, key=arm), arm):
+        jobs = list(group)
+        due = [job for job in jobs if job.name in stale]
+        cost = f"  ({_duration(sum(seconds[job.name] for job in due))})" if seconds and due else ""
+        listed = ", ".join(str(job.seed) for job in due) or "-"
+        print(f"{name:{width}}  {jobs[0].recipe.epochs:6}  {len(jobs):5}  {listed}{cost}")
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds / 3600:,.1f} h" if seconds >= 3600 else f"{seconds / 60:.1f} min"
+
+
+def _warn_of_hidden_data(study: Study, plan: "Plan") -> None:
+    for spec in plan.datasets:
+        if spec.path and not Path(spec.path).is_absolute():
+            path = study.root / spec.path
+            if not any(Path(f"{part}.dvc").is_file() for part in (path, *path.parents)):
+                warn(
+                    f"own_datasets.{spec.name}.path is relative. `dvc repro` finds it, but sweeps and queued "
+                    f"experiments run in a copy of the study. Write {path.resolve()}, or track it with `dvc add`."
+                )

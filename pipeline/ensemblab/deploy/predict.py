@@ -1,0 +1,58 @@
+"""Classify image files with an exported model."""
+
+import csv
+from pathlib import Path
+from typing import TextIO
+
+import numpy as np
+import torch
+
+from ensemblab.deploy.predictor import Predictor, read_description
+from ensemblab.errors import UserError
+from ensemblab.report.escape import spreadsheet
+from ensemblab.sources.images import find_images, load_image
+from ensemblab.training.device import full_float32, set_up
+
+BATCH = 64
+
+
+def write_predictions(model: Path, inputs: list[Path], top: int, output: TextIO) -> None:
+    """CSV of path, label and probability. An unreadable image stops no other: all are named at the end.
+
+    The network is rebuilt from its safetensors weights, because loading a .pt2 program can unpickle.
+    """
+    description, paths = read_description(model), _image_files(inputs)
+    device = set_up("float32").device
+    predictor = Predictor(description, model).to(device)
+    writer = csv.writer(output, lineterminator="\n")
+    writer.writerow(["path", "label", "probability"])
+    unreadable = []
+    for start in range(0, len(paths), BATCH):
+        images = {}
+        for path in paths[start : start + BATCH]:
+            try:
+                images[path] = load_image(path, description.preprocessing.shape)
+            except UserError as error:
+                unreadable.append(str(error))
+        if not images:
+            continue
+        with torch.no_grad(), full_float32():
+            probabilities = predictor(torch.from_numpy(np.stack(list(images.values()))).to(device)).softmax(-1)
+        best = probabilities.topk(min(top, len(description.classes)))
+        for path, labels, values in zip(images, best.indices.tolist(), best.values.tolist(), strict=True):
+            for label, value in zip(labels, values, strict=True):
+                name = description.classes[label]
+                writer.writerow([spreadsheet(str(path)), spreadsheet(name), f"{value:.6f}"])
+    if unreadable:
+        raise UserError("\n  ".join([f"{len(unreadable)} of {len(paths)} images have no prediction:", *unreadable]))
+
+
+def _image_files(inputs: list[Path]) -> list[Path]:
+    paths = []
+    for given in inputs:
+        if not given.exists():
+            raise UserError(f"{given} does not exist.")
+        if not (found := find_images(given) if given.is_dir() else [given]):
+            raise UserError(f"{given} holds no images.")
+        paths += found
+    return list(dict.fromkeys(paths))

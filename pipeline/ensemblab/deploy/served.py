@@ -1,0 +1,22 @@
+"""The code of an exported MLflow model. It is copied there, so it imports nothing from ensemblab."""
+
+from typing import Any
+
+import torch
+from mlflow.models import set_model
+from mlflow.pyfunc.model import PythonModel, PythonModelContext
+
+
+class Classifier(PythonModel):  # type: ignore[misc, unused-ignore]
+    """uint8 images (batch, height, width, channels) to probabilities (batch, classes)."""
+
+    def load_context(self, context: PythonModelContext) -> None:
+        self.program = torch.export.load(context.artifacts["program"]).module()
+
+    # MLflow validates requests against any hint on `model_input`, and has none for an array: the signature does that.
+    def predict(self, context: PythonModelContext, model_input, params: Any = None):  # type: ignore[no-untyped-def]
+        with torch.no_grad():
+            return self.program(torch.tensor(model_input)).softmax(-1).numpy()
+
+
+set_model(Classifier())

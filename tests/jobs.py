@@ -1,0 +1,71 @@
+"""The stages' work done inside the test process, for tests that are not about DVC."""
+
+import os
+import signal
+
+from ensemblab.config.load import load_params
+from ensemblab.config.plan import make_plan, write_plan
+from ensemblab.data.store import read_data
+from ensemblab.methods import method_class
+from ensemblab.sources.prepare import prepare
+from ensemblab.training import checkpoint, provenance
+from ensemblab.training.device import set_up
+from ensemblab.training.job import run_job
+from ensemblab.training.loop import Trainer
+from ensemblab.training.optimizer import FusedSgd
+from ensemblab.training.shelf import Shelf
+from ensemblab.training.workbench import Workbench
+from studies import tiny_params
+
+
+def every_family(data, **changes):
+    """Parameters with one job of every method."""
+    params = tiny_params(data, **changes)
+    params["models"]["tuned"] = {**params["models"]["cnn"], "weights": "random"}
+    params["ste"] = {"datasets": ["toy"], "models": ["lenet"], "members": 3}
+    params["transfer"] = {"datasets": ["toy"], "models": ["tuned"], "alpha": 0.6}
+    return params
+
+
+def prepared(study):
+    plan = make_plan(load_params(study), study)
+    write_plan(plan, study)
+    for spec in plan.datasets:
+        prepare(spec, study)
+    return plan
+
+
+def job_of(plan, method):
+    return next(job for job in plan.jobs if job.method == method)
+
+
+def train(study, plan, job):
+    data = next(spec for spec in plan.datasets if spec.name == job.dataset)
+    return run_job(study, job, data, method_class(job.method))
+
+
+def train_all(study):
+    plan = prepared(study)
+    for job in plan.jobs:
+        train(study, plan, job)
+    return plan
+
+
+def trainer_of(study, job, scratch, runtime=None):
+    data, teacher = read_data(study.data(job.dataset)), provenance.teacher_weights(study, job)
+    bench = Workbench(job, data, runtime or set_up(job.precision), Shelf(scratch), study.networks, teacher)
+    return Trainer(method_class(job.method)(bench))
+
+
+def train_until_killed(study, plan, job, steps):
+    """For a process of its own, which checkpoints every epoch and is killed after this many steps."""
+    checkpoint.WORK_PER_SAVE = 0
+    real_step = FusedSgd.step
+
+    def step(self, lr):
+        real_step(self, lr)
+        if self.steps == steps:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    FusedSgd.step = step
+    train(study, plan, job)
