@@ -1,5 +1,6 @@
 """The parallel runner against the real DVC and Dask, on stages that take no time."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -11,10 +12,13 @@ from pathlib import Path
 
 import psutil
 import pytest
+from typer.testing import CliRunner
 
+from ensemblab.cli.app import app
 from ensemblab.errors import UserError
 from ensemblab.execution import placement
 from ensemblab.execution.placement import Machine, Resources, local_jobs, visible_gpus
+from ensemblab.execution.repository import inside, open_repository
 from ensemblab.execution.run import raise_failures, run_stages
 from ensemblab.study import Study
 from studies import as_yaml, environment, make_study, run
@@ -24,6 +28,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:_NoneStep.value:DeprecationWarni
 DRIVER = """
 from ensemblab.errors import plain_errors
 from ensemblab.execution.placement import Resources
+from ensemblab.execution.repository import inside, open_repository
 from ensemblab.execution.run import run_stages
 from ensemblab.study import Study
 with plain_errors():
@@ -78,6 +83,16 @@ def test_it_runs_only_what_is_stale_and_restores_what_ran_before(tmp_path):
     study.params.write_text("x: 1\n")
     assert run_stages(study, Resources(jobs=2)).states["c"] == "restored"
     assert (study.root / "d.count").read_text() == "ran\n"
+
+
+def test_data_tracked_with_dvc_add_is_recorded_again_when_it_changes(tmp_path):
+    study = stub_study(tmp_path, stage("a", "cp input a"))
+    with open_repository(study.root) as repo, inside(study.root):
+        repo.add("input")
+    (study.root / "input").write_text("two\n")
+    raise_failures(run_stages(study, Resources(jobs=1)))
+    assert hashlib.md5(b"two\n").hexdigest() in (study.root / "input.dvc").read_text()
+    assert (study.root / "a").read_text() == "two\n"
 
 
 def test_two_stages_run_at_once(tmp_path):
@@ -157,6 +172,21 @@ def test_a_signal_stops_the_jobs_and_keeps_what_finished(tmp_path, number):
     kept = "restored" if number == signal.SIGKILL else "fresh"
     assert run_stages(study, Resources(jobs=1)).states == {"quick": kept, "slow": "ran"}
     assert (study.root / "count").read_text() == "ran\n"
+
+
+@pytest.mark.parametrize("arguments", [["run"], ["sweep", "a=1,2"]])
+def test_an_interrupted_command_says_how_to_go_on(monkeypatch, arguments):
+    monkeypatch.setattr(Study, "here", lambda: signal.default_int_handler(signal.SIGINT, None))
+    result = CliRunner().invoke(app, arguments)
+    assert result.exit_code == 130
+    assert "Run the same command again" in result.output
+
+
+def test_a_stage_that_is_stopped_from_outside_starts_again_without_its_partial_output(tmp_path):
+    command = "echo part >> a; test -e once || { touch once; kill -TERM $$; }"
+    study = stub_study(tmp_path, stage("a", command))
+    assert run_stages(study, Resources(jobs=2)).states == {"a": "ran"}
+    assert (study.root / "a").read_text() == "part\n"
 
 
 def test_a_local_cluster_binds_and_connects_to_loopback_only(tmp_path):
