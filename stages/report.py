@@ -1,9 +1,8 @@
 """Build the tables, figures and page from the run folders, and bring MLflow up to date with them."""
 
-from ensemblab.report.build import build_report
-
 from ensemblab.config.plan import read_plan
 from ensemblab.errors import plain_errors
+from ensemblab.report.build import build_report
 from ensemblab.study import Study
 from ensemblab.tracking.follower import mirroring_is_on
 from ensemblab.tracking.sync import sync_quietly

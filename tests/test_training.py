@@ -216,7 +216,7 @@ def test_a_weights_file_fills_the_body_and_brings_the_backbones_normalisation(co
     assert bench.network.fc.out_features == 3
     assert (bench.preprocessing.mean, bench.preprocessing.std) == ([0.5] * 3, [0.5] * 3)
     edit_params(study, models__tuned__arch="timm/resnet18")
-    with pytest.raises(UserError, match="start.safetensors does not fit"):
+    with pytest.raises(UserError, match=r"start\.safetensors does not fit"):
         trainer_of(study, job_of(prepared(study), "l2"), tmp_path)
 
 

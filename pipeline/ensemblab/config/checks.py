@@ -193,7 +193,7 @@ def _budget(cell: Cell, family: str, methods: list[str], params: Params) -> Iter
         return
     switch = cell.teacher_epochs(cell.ine.alpha)
     if family == "ine" and "ine_plus" in methods and cell.swa_start > switch:
-        yield f"swa.start: epoch {cell.swa_start} is too late for {where}, where INE+ needs the average at epoch {switch}"
+        yield f"swa.start: epoch {cell.swa_start} is too late for {where}: INE+ needs the average at epoch {switch}"
     elif family == "ine" and "swa" in methods and cell.swa_start > cell.budget:
         yield f"swa.start: epoch {cell.swa_start} is after the last of {where}, {cell.budget}"
     if family == "ine" and "fge" in methods and cell.budget - switch < cell.fge.cycle // 2:

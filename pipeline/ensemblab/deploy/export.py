@@ -3,7 +3,6 @@
 import os
 import shutil
 import tempfile
-import warnings
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -47,8 +46,7 @@ def export_run(study: Study, name: str, folder: Path) -> None:
         if ":" in description.network.arch:
             shutil.copytree(study.networks, draft / "code", ignore=shutil.ignore_patterns("*.safetensors", "__py*__"))
         _save_program(Predictor(description, draft), description, draft / "model.pt2")
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # advice on inferring a signature
-            _save_mlflow_model(description, draft)
+        _save_mlflow_model(description, draft)
         for path in draft.iterdir():
             folder.mkdir(exist_ok=True)
             path.rename(folder / path.name)
@@ -95,7 +93,7 @@ def _save_program(predictor: Predictor, description: Description, path: Path) ->
 
 
 def _save_mlflow_model(description: Description, folder: Path) -> None:
-    os.environ.update(PRIVATE)
+    os.environ.update(PRIVATE, MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR="false")
     from mlflow.models import ModelSignature
     from mlflow.pyfunc import save_model
     from mlflow.types import Schema, TensorSpec
@@ -106,6 +104,7 @@ def _save_mlflow_model(description: Description, folder: Path) -> None:
         str(folder / "mlflow"),
         python_model=str(Path(__file__).with_name("served.py")),
         artifacts={"program": str(folder / "model.pt2")},
+        input_example=np.zeros((1, *description.preprocessing.shape), np.uint8),
         signature=ModelSignature(Schema([images]), Schema([probabilities])),
         pip_requirements=[f"torch=={torch.__version__.partition('+')[0]}", f"numpy=={np.__version__}"],
         metadata={"run": description.run, "classes": description.classes},

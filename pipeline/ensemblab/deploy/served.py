@@ -7,14 +7,15 @@ from mlflow.models import set_model
 from mlflow.pyfunc.model import PythonModel, PythonModelContext
 
 
-class Classifier(PythonModel):  # type: ignore[misc, unused-ignore]
+class Classifier(PythonModel):
     """uint8 images (batch, height, width, channels) to probabilities (batch, classes)."""
+
+    _skip_type_hint_validation = True  # requests are checked against the signature
 
     def load_context(self, context: PythonModelContext) -> None:
         self.program = torch.export.load(context.artifacts["program"]).module()
 
-    # MLflow validates requests against any hint on `model_input`, and has none for an array: the signature does that.
-    def predict(self, context: PythonModelContext, model_input, params: Any = None):  # type: ignore[no-untyped-def]
+    def predict(self, context: PythonModelContext, model_input: Any, params: Any = None) -> Any:
         with torch.no_grad():
             return self.program(torch.tensor(model_input)).softmax(-1).numpy()
 

@@ -89,7 +89,7 @@ class Workbench:
 def _fastest_layout(network: nn.Module, preprocessing: Preprocessing, classes: int, job: Job) -> nn.Module:
     """Channels-last, unless the network cannot take it, as one that calls `.view` on a feature map cannot."""
     images = torch.zeros(2, *preprocessing.size, preprocessing.channels).permute(0, 3, 1, 2)
-    fast = copy.deepcopy(network).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    fast = copy.deepcopy(network).to(memory_format=torch.channels_last)
     network.register_forward_pre_hook(lambda _, inputs: inputs[0].clone(memory_format=torch.contiguous_format))
     for candidate in (fast, network):
         try:
@@ -101,6 +101,6 @@ def _fastest_layout(network: nn.Module, preprocessing: Preprocessing, classes: i
             fault = f"cannot take images of shape {tuple(images.shape[1:])}: {error}"
         else:
             if isinstance(output, Tensor) and output.shape == (2, classes):
-                return candidate  # type: ignore[no-any-return]
+                return candidate
             fault = f"must return logits of shape (batch, {classes}), not {getattr(output, 'shape', type(output))}"
     raise UserError(f"models.{job.model}: {job.network.arch} {fault}")

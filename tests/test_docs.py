@@ -1,0 +1,96 @@
+"""The manual says what the code does."""
+
+import itertools
+import json
+import re
+import subprocess
+import sys
+import textwrap
+from typing import get_args, get_origin
+
+import pytest
+from pydantic import BaseModel
+
+from ensemblab.config.params import Params
+from ensemblab.deploy.export import export_run
+from ensemblab.results.folder import read_run
+from jobs import job_of, prepared, train
+from studies import REPOSITORY, edit_params, make_study, run, tiny_params, write_npz
+
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+
+
+def page(name):
+    return (REPOSITORY / "docs" / name).read_text(encoding="utf-8")
+
+
+def examples(name):
+    return [textwrap.dedent(block) for block in re.findall(r"(?s)```python\n(.*?)```", page(name))]
+
+
+def schema(model, prefix=""):
+    for name, field in model.model_fields.items():
+        kinds = (field.annotation, *get_args(field.annotation))
+        inner = next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
+        if inner is None or name in ("variants", "overrides", "trial"):
+            default = "" if field.is_required() else field.get_default(call_default_factory=True)
+            yield prefix + name, default if isinstance(default, str) else json.dumps(default)
+        if inner and name not in ("variants", "overrides"):
+            yield from schema(inner, f"{prefix}{name}." + "NAME." * (get_origin(field.annotation) is dict))
+
+
+def test_the_reference_has_every_parameter_with_its_default_and_no_other():
+    documented = {}
+    for key, default in re.findall(r"(?m)^\| `([a-z{][^`]*)` \|([^|]*)\|", page("parameters.md")):
+        for parts in itertools.product(*(part.strip("{}").split(",") for part in key.split("."))):
+            documented[".".join(parts)] = default.strip(" `")
+    assert documented == dict(schema(Params))
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_to_files_and_headings_that_exist(path):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", path.read_text(encoding="utf-8")):
+        file = path.parent / target if target else path
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", file.read_text(encoding="utf-8"))
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_the_python_examples_run_and_their_assertions_hold():
+    program = "\n".join(examples("python.md"))
+    assert program.count("assert ") == 5
+    exec(program, {})
+
+
+def test_the_example_network_trains_with_ine_and_ste(copied):
+    study, _ = copied
+    (study.networks / "documented.py").write_text(examples("python.md")[-1])
+    model = {"arch": "documented:perceptron", "args": {"hidden": 8}, "epochs": 2, "lr": 0.01}
+    edit_params(study, models__cnn=model, models__lenet=model)
+    plan = prepared(study)
+    for method in ("sgd_teacher", "ine", "ste_dropout"):
+        assert train(study, plan, job_of(plan, method)).outcome.parameters_inference == 433 * 8 + 9 * 3
+
+
+def test_the_export_example_runs(trained, tmp_path):
+    export_run(trained[0], "toy/cnn/sgd/seed1", tmp_path / "model")
+    program = examples("export.md")[0] + "assert logits.shape == (5, 3)"
+    assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=False).returncode == 0
+
+
+def test_a_method_is_added_by_one_file_its_registration_and_its_stage(tmp_path):
+    study = make_study(tmp_path / "study", tiny_params(write_npz(tmp_path / "toy.npz"), skip=["swa", "ine", "fge"]))
+    package = study.root / "pipeline" / "ensemblab"
+    (package / "methods" / "smoothed.py").write_text(examples("architecture.md")[0])
+    registration = re.search(r"`(MethodInfo\(.*\))`", page("architecture.md"))[1]
+    edits = {
+        package / "config" / "methods.py": ("\n)\nMETHODS", f"\n    {registration},\n)\nMETHODS"),
+        study.root / "dvc.yaml": ("[sgd, sgd_teacher, swa]", "[sgd, sgd_teacher, swa, smoothed]"),
+    }
+    for path, (old, new) in edits.items():
+        path.write_text(path.read_text(encoding="utf-8").replace(old, new), encoding="utf-8")
+    run(study, "dvc", "repro", ENSEMBLAB_MIRROR="off")
+    assert "Label smoothing" in (study.reports / "tables" / "differences.md").read_text(encoding="utf-8")
+    plain, smoothed = (read_run(study.run(f"toy/cnn/{name}/seed1")) for name in ("sgd", "smoothed"))
+    assert plain.outcome.weights != smoothed.outcome.weights

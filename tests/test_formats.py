@@ -1,0 +1,58 @@
+"""What format 1 stored must open in every later version. Never regenerate the fixture: add one for a new format."""
+
+import csv
+import io
+import json
+import zipfile
+
+import pandas as pd
+import pytest
+
+from ensemblab.config.load import load_params
+from ensemblab.config.methods import METHODS
+from ensemblab.config.plan import make_plan, read_plan
+from ensemblab.deploy.export import export_run
+from ensemblab.deploy.predict import write_predictions
+from ensemblab.errors import UserError
+from ensemblab.report.build import build_report
+from ensemblab.results.folder import read_run
+from ensemblab.study import Study
+from studies import REPOSITORY
+
+
+@pytest.fixture
+def stored(tmp_path):
+    with zipfile.ZipFile(REPOSITORY / "tests" / "fixtures" / "format1.zip") as archive:
+        archive.extractall(tmp_path)
+    return Study.at(tmp_path)
+
+
+def test_a_format_1_study_gives_the_results_that_it_gave(stored):
+    build_report(stored, read_plan(stored))
+    expected = pd.read_csv(stored.root / "expected_runs.csv")
+    assert set(expected.method) <= set(METHODS)
+    pd.testing.assert_frame_equal(pd.read_csv(stored.reports / "runs.csv")[expected.columns], expected, atol=1e-5)
+
+
+def test_its_parameters_still_plan_the_jobs_that_it_ran(stored):
+    planned = make_plan(load_params(stored), stored).jobs
+    assert all(job in planned for job in read_plan(stored).jobs)
+
+
+def test_its_exported_model_and_a_new_export_of_its_run_predict_what_it_predicted(stored):
+    export_run(stored, json.loads((stored.root / "model/model.json").read_text())["run"], stored.root / "again")
+    expected = pd.read_csv(stored.root / "expected_prediction.csv")
+    for model in ("model", "again"):
+        output = io.StringIO()
+        write_predictions(stored.root / model, [stored.root / "image.png"], 3, output)
+        rows = list(csv.DictReader(output.getvalue().splitlines()))
+        assert [int(row["label"]) for row in rows] == expected.label.tolist()
+        assert [float(row["probability"]) for row in rows] == pytest.approx(expected.probability.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize(("content", "message"), [('{"format": 2}', "later ensemblab"), ('{"form', "damaged")])
+def test_a_run_from_a_later_version_or_a_damaged_one_is_named(stored, content, message):
+    folder = stored.run("toy/cnn/sgd/seed1")
+    (folder / "run.json").write_text(content)
+    with pytest.raises(UserError, match=message):
+        read_run(folder)
