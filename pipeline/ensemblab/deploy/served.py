@@ -10,12 +10,12 @@ from mlflow.pyfunc.model import PythonModel, PythonModelContext
 class Classifier(PythonModel):
     """uint8 images (batch, height, width, channels) to probabilities (batch, classes)."""
 
-    _skip_type_hint_validation = True  # requests are checked against the signature
+    _skip_type_hint_validation = True  # MLflow has no hint for an array; the signature checks requests
 
     def load_context(self, context: PythonModelContext) -> None:
         self.program = torch.export.load(context.artifacts["program"]).module()
 
-    def predict(self, context: PythonModelContext, model_input: Any, params: Any = None) -> Any:
+    def predict(self, context: PythonModelContext, model_input, params: Any = None):  # type: ignore[no-untyped-def]
         with torch.no_grad():
             return self.program(torch.tensor(model_input)).softmax(-1).numpy()
 
