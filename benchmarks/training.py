@@ -26,6 +26,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.baseline import baseline_epoch
+from ensemblab.config.methods import METHODS
 from ensemblab.config.settings import Distillation, Network, Recipe, SteLayers
 from ensemblab.config.specs import Job
 from ensemblab.execution.estimate import random_data, untrained
@@ -45,6 +46,7 @@ class Case:
         ste = self.method.startswith("ste")
         return Job(
             method=self.method,
+            code=METHODS[self.method].code,
             dataset="random",
             model=self.arch,
             seed=1,

@@ -6,6 +6,9 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
+
+import psutil
 
 from ensemblab.config.specs import DataSpec, Job
 from ensemblab.errors import plain_errors
@@ -28,14 +31,22 @@ def train(study: Study, name: str) -> None:
 
         gc.freeze()
         gc.enable()
-        run_job(study, job, data, method_class(job.method))
+        run_job(study, job, data, method_class(job))
 
 
-def stop_with_parent(parent: int) -> None:
-    """DVC does not pass SIGTERM on, and a job that outlived it would train for nothing."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os.kill(os.getpid(), signal.SIGTERM)
+def stop_with_parent() -> None:
+    """DVC does not pass SIGTERM on, and a job that outlived it would train for nothing.
+
+    Some shells stay between DVC and its command, and then it is their parent that counts.
+    """
+    with suppress(psutil.Error):
+        child = psutil.Process()
+        if (shell := child.parent()) and shell.cmdline()[1:2] == ["-c"] and shell.name() in ("sh", "dash"):
+            child = shell
+        parent = child.ppid()
+        while child.is_running() and child.ppid() == parent:
+            time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGTERM)
 
 
 if __name__ == "__main__":
@@ -43,5 +54,5 @@ if __name__ == "__main__":
         for stop in (signal.SIGTERM, signal.SIGINT):
             signal.signal(stop, signal.default_int_handler)
         if "DVC_STAGE" in os.environ:
-            threading.Thread(target=stop_with_parent, args=[os.getppid()], daemon=True).start()
+            threading.Thread(target=stop_with_parent, daemon=True).start()
         train(Study.here(), sys.argv[1])

@@ -41,7 +41,7 @@ def job_of(plan, method):
 
 def train(study, plan, job):
     data = next(spec for spec in plan.datasets if spec.name == job.dataset)
-    return run_job(study, job, data, method_class(job.method))
+    return run_job(study, job, data, method_class(job))
 
 
 def train_all(study):
@@ -54,7 +54,7 @@ def train_all(study):
 def trainer_of(study, job, scratch, runtime=None):
     data, teacher = read_data(study.data(job.dataset)), provenance.teacher_weights(study, job)
     bench = Workbench(job, data, runtime or set_up(job.precision), Shelf(scratch), study.networks, teacher)
-    return Trainer(method_class(job.method)(bench))
+    return Trainer(method_class(job)(bench))
 
 
 def train_until_killed(study, plan, job, steps):

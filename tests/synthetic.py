@@ -6,6 +6,7 @@ import zlib
 import numpy as np
 from safetensors.numpy import load_file
 
+from ensemblab.analysis.results import as_frame, collect_results
 from ensemblab.config.catalog import SOURCES
 from ensemblab.config.methods import METHODS
 from ensemblab.config.params import Params
@@ -15,6 +16,7 @@ from ensemblab.data.preprocessing import Preprocessing
 from ensemblab.data.store import create_split, read_data, seal
 from ensemblab.results import scores
 from ensemblab.results.folder import read_run, write_run
+from ensemblab.results.planned import read_planned
 from ensemblab.results.record import Environment, Inputs, Outcome, Record
 from ensemblab.study import Study
 
@@ -145,3 +147,7 @@ def _history(job, rng, pace):
             row["ensemble_accuracy"] = accuracy + 1
         rows.append(row)
     return rows
+
+
+def results_frame(study, plan):
+    return as_frame(collect_results(plan, read_planned(study, plan)))

@@ -8,12 +8,11 @@ from scipy import special, stats
 
 from ensemblab.analysis.findings import analyse
 from ensemblab.analysis.published import published_accuracy, published_gain, published_seconds
-from ensemblab.analysis.results import results_frame
 from ensemblab.config.params import Params
 from ensemblab.config.plan import make_plan
 from ensemblab.errors import UserError
 from ensemblab.results.folder import read_run
-from synthetic import PARAMETERS, finished_study, params, rewrite
+from synthetic import PARAMETERS, finished_study, params, results_frame, rewrite
 
 GRID = {"datasets": ["toy"], "models": ["cnn"]}
 WITH_VARIANT = params(ine={**GRID, "variants": {"m1": {"heads": 1, "label": "M = 1"}}})

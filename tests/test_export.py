@@ -153,3 +153,15 @@ def test_export_refuses_an_unknown_run_and_a_folder_in_use(trained, model, tmp_p
     with pytest.raises(UserError, match="not an empty folder"):
         export_run(trained[0], INE, model)
     assert not list(tmp_path.iterdir())
+
+
+def test_export_refuses_a_network_whose_code_changed_since_it_trained(copied, tmp_path):
+    study, _ = copied
+    (study.networks / "edited.py").write_text(OWN_NETWORK)
+    edit_params(study, models__cnn={"arch": "edited:Mine", "args": {"hidden": 9}, "epochs": 2, "lr": 0.01})
+    plan = prepared(study)
+    train(study, plan, job_of(plan, "sgd"))
+    (study.networks / "edited.py").write_text(OWN_NETWORK.replace("relu", "sigmoid"))
+    done = run(study, "ensemblab", "export", "toy/cnn/sgd/seed1", tmp_path / "model", check=False)
+    assert "no longer gives the logits" in done.stdout
+    assert not (tmp_path / "model").exists()

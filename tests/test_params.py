@@ -67,6 +67,11 @@ def jobs(plan):
         ({"models.cnn.arch": "mine:net"}, "there is no mine.py"),
         ({"own_datasets": {"x": {"path": "nowhere"}}}, "own_datasets.x.path: nowhere does not exist"),
         ({"transfer": {}}, "transfer.datasets: missing. dvc.yaml reads it"),
+        ({"models.cnn.crop": 224}, "models.cnn.crop: 224 is larger than the 28 pixels"),
+        ({"models.cnn.arch": "timm/resnet18", "models.cnn.args": {"checkpoint_path": "w.pth"}}, "args.checkpoint_path"),
+        ({"models.start": {"arch": "mlp", "epoch": 1}}, "models.start.epoch: unknown key"),
+        ({"swa.keep_at": [1.5], "seeds": [1, 1]}, "seeds: 1 is listed twice"),
+        ({"ine.haeds": 1, "swa.start": 99}, "swa.start: epoch 99 is too late"),
         ({"skip": ["teacher"]}, "skip: `teacher` is unknown"),
     ],
 )
@@ -225,3 +230,10 @@ def test_a_preset_states_its_true_size_and_shrinks_with_one_setting(preset):
     assert jobs(trial).keys() == jobs(plan).keys()
     assert max(job.epochs[-1] for job in trial.jobs) == 5
     assert {data.limit for data in trial.datasets} == {256}
+
+
+@pytest.mark.parametrize(
+    ("override", "label"), [({}, "Small CNN"), ({"arch": "vgg16"}, "cnn"), ({"args": {"width": 4}}, "cnn")]
+)
+def test_a_table_names_a_stock_network_only_if_that_is_what_trains(override, label):
+    assert plan_with({"overrides": [{"model": "cnn", **override}]}).labels["model/cnn"] == label

@@ -13,14 +13,13 @@ import pytest
 from markdown_it import MarkdownIt
 
 from ensemblab.analysis.findings import analyse
-from ensemblab.analysis.results import results_frame
 from ensemblab.config import methods
 from ensemblab.errors import UserError
 from ensemblab.report.build import build_report
 from ensemblab.report.tables.formats import as_markdown
 from ensemblab.report.tables.published import published_tables
 from ensemblab.results.folder import read_run
-from synthetic import finished_study, params, rewrite
+from synthetic import finished_study, params, results_frame, rewrite
 
 AWKWARD = r"a_b 5% & <i>|$x^$ \no #1 {*[~`"
 CLASSES = ["=1+1", "[$\\oops$]", "<script>café 猫", "-2"]

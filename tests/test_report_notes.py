@@ -7,6 +7,7 @@ import pytest
 
 from ensemblab.analysis.findings import analyse
 from ensemblab.report.answer import answer
+from ensemblab.report.figures.canvas import fitted
 from ensemblab.report.notes import find_caveats
 from ensemblab.report.tables.formats import as_latex
 from ensemblab.report.tables.model import Column, Row, Table, words
@@ -79,3 +80,12 @@ def test_a_long_table_is_set_over_pages_that_each_repeat_its_section_and_notes()
     source = as_latex(Table("long", "Long", "", [Column("Class")], rows, notes=["Trial run"]))
     assert [source.count(piece) for piece in (r"\begin{table}", "Birds", "Trial run", r"\label")] == [3, 3, 3, 1]
     assert source.count("class ") == 70
+
+
+def test_validation_images_that_are_test_images_are_noted(tmp_path):
+    finished = finished_study(tmp_path, params(seeds=[1]), images=12, about={"val_in_test": [("a.jpg", "b.jpg")]})
+    assert "has seen test data" in notes(*finished, "sgd")
+
+
+def test_a_label_that_the_figures_font_lacks_stays_legible():
+    assert fitted("é青", 40) == "é[U+9752]"

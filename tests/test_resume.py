@@ -15,7 +15,7 @@ from ensemblab.results.folder import read_run
 from ensemblab.results.live import live_files, read_live
 from ensemblab.training import checkpoint
 from jobs import job_of, prepared, train, train_until_killed
-from studies import edit_params, environment
+from studies import edit_params, environment, run
 
 
 def kill_after(study, plan, job, steps):
@@ -137,3 +137,32 @@ def test_a_signal_stops_a_stage_cleanly_and_says_how_to_go_on(copied, sent):
     assert stage.returncode == 130
     assert output.strip() == "Stopped. Run the same command again to go on from the last checkpoint."
     assert [read_live(path).record.status for path in live_files(study)] == ["killed"]
+
+
+def test_a_finished_run_that_dvc_never_recorded_is_not_trained_again_but_a_forced_one_is(copied, monkeypatch):
+    study, plan = copied
+    job = job_of(plan, "sgd")
+    with monkeypatch.context() as patch:
+        patch.setenv("DVC_STAGE", job.stage)
+        unrecorded = train(study, plan, job).uid
+
+    def uid_after_repro(*flags):
+        run(study, "dvc", "repro", "--single-item", job.stage, *flags, ENSEMBLAB_MIRROR="off")
+        return read_run(study.run(job.name)).record.uid
+
+    assert uid_after_repro() == unrecorded
+    assert uid_after_repro("--force") != unrecorded
+
+
+@pytest.mark.parametrize("shell", ["/bin/sh", "/bin/bash"])
+def test_a_job_stops_when_the_dvc_that_started_it_is_killed(copied, shell):
+    study, _ = copied
+    edit_params(study, models__cnn__epochs=100_000)
+    command = ["dvc", "repro", "--single-item", job_of(prepared(study), "sgd").stage]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(
+        command, cwd=study.root, env=environment(ENSEMBLAB_MIRROR="off", SHELL=shell), **options
+    ) as dvc:
+        next(line for line in dvc.stdout if ": epoch 1/" in line)
+        dvc.kill()
+        assert "Stopped." in dvc.communicate(timeout=120)[0]

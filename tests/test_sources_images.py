@@ -138,3 +138,16 @@ def test_a_link_back_to_a_parent_folder_is_refused(tmp_path):
     (tmp_path / "again").symlink_to(tmp_path)
     with pytest.raises(UserError, match="again is a link"):
         find_images(tmp_path)
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "RGBA", "CMYK"])
+def test_an_uncompressed_tiff_is_turned_upright(tmp_path, mode):
+    upright = Image.fromarray(np.arange(96, dtype=np.uint8).reshape(12, 8) * 2).convert(mode)
+    upright.save(tmp_path / "upright.tif")
+    upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "turned.tif", tiffinfo={274: 6})
+    np.testing.assert_array_equal(*(load_image(tmp_path / f"{name}.tif", (12, 8, 3)) for name in ("upright", "turned")))
+
+
+def test_a_16_bit_tiff_in_which_zero_is_white_is_no_negative(tmp_path):
+    Image.fromarray(np.zeros((8, 8), np.uint16)).save(tmp_path / "film.tif", tiffinfo={262: 0})
+    assert load_image(tmp_path / "film.tif", (8, 8, 1)).min() == 255

@@ -201,3 +201,31 @@ def test_a_survey_needs_only_headers(root):
     for path in root.rglob("*.png"):
         path.write_bytes(path.read_bytes()[:45])
     assert survey(root) == Survey("folder", train_images=3, classes=2, side=16, channels=3)
+
+
+def test_validation_images_that_are_also_in_training_or_test_are_reported(root, capsys):
+    paint(root, {"train/a/1.png": 1, "train/b/2.png": 2, "val/a/x.png": 1, "val/b/y.png": 3, "test/b/3.png": 3})
+    about = read_about(prepared(root)[1])
+    assert (about.val_in_train, about.val_in_test) == (
+        [("train/a/1.png", "val/a/x.png")],
+        [("test/b/3.png", "val/b/y.png")],
+    )
+    assert "1 of the validation images also occur in test" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("names", [("training_set", "test_set"), ("seg_train", "seg_test"), ("TrainData", "TestData")])
+def test_splits_under_other_names_are_not_taken_for_classes(root, names):
+    paint(root, {f"{split}/{pet}/1.png": 1 for split in names for pet in ("cats", "dogs")})
+    with pytest.raises(UserError, match="look like splits"):
+        prepared(root)
+
+
+def test_train_beside_bus_is_a_class(root):
+    paint(root, {f"{kind}/{n}.png": 10 * n + len(kind) for kind in ("bus", "train") for n in range(5)})
+    assert set(prepared(root)[0]["train"].values()) == {"bus", "train"}
+
+
+def test_pictures_in_a_format_that_is_not_read_get_a_warning(root, capsys):
+    paint(root, {f"{kind}/{n}.png": 10 * n + len(kind) for kind in ("a", "bb") for n in range(5)} | {"c/1.tga": 99})
+    prepared(root)
+    assert "no known image extension, and are not read: c/1.tga" in capsys.readouterr().err.replace("'", "")

@@ -17,8 +17,6 @@ from ensemblab.config.specs import Job, Plan
 from ensemblab.errors import UserError
 from ensemblab.results import scores
 from ensemblab.results.folder import Run
-from ensemblab.results.planned import read_planned
-from ensemblab.study import Study
 
 INE_PLUS_PLUS, DEEP_ENSEMBLE = "ine_plus_plus", "deep_ensemble"
 
@@ -65,11 +63,6 @@ class Result:
 
 
 COLUMNS = [column.name for column in fields(Result) if column.repr]
-
-
-def results_frame(study: Study, plan: Plan) -> pd.DataFrame:
-    """The content of reports/runs.csv."""
-    return as_frame(collect_results(plan, read_planned(study, plan)))
 
 
 def as_frame(results: Sequence[Result]) -> pd.DataFrame:

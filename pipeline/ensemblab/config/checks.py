@@ -18,12 +18,13 @@ from ensemblab.study import Study
 MAX_JOBS = 5_000
 FAMILIES = ("ine", "ste", "transfer")
 SAFE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,47}")
+SET_FOR_TIMM = re.compile("pretrained|checkpoint_path|num_classes|in_chans|model_name")
 
 
-def problems(params: Params, study: Study, partial: bool = False) -> list[str]:
+def problems(params: Params, study: Study, budget_unknown: bool = False) -> list[str]:
     """One line for each problem, starting with its key.
 
-    `partial` says that defaults stand in for refused values, so the checks that those could mislead are left out.
+    `budget_unknown` says that a default may stand in for a refused budget, so schedules are not checked.
     """
     if (jobs := _job_count(params)) > MAX_JOBS:
         return [
@@ -31,7 +32,7 @@ def problems(params: Params, study: Study, partial: bool = False) -> list[str]:
         ]
     found = [*_names(params), *_references(params), *_paths(params, study)]
     methods = wanted_methods(params)
-    if not methods and not partial:
+    if not methods:
         found.append("ine, ste, transfer: nothing to train. List a data set and a model under one, and do not skip all")
     for family in FAMILIES:
         grid = getattr(params, family)
@@ -39,7 +40,7 @@ def problems(params: Params, study: Study, partial: bool = False) -> list[str]:
             if model in params.models:
                 cell = resolve(params, dataset, model)
                 found += _network(cell, family, params, study.networks)
-                found += [] if partial else _budget(cell, family, methods, params)
+                found += [] if budget_unknown else _budget(cell, family, methods, params)
     return list(dict.fromkeys(found))
 
 
@@ -142,8 +143,11 @@ def _network(cell: Cell, family: str, params: Params, networks: Path) -> Iterato
             )
         elif file.is_absolute() or ".." in file.parts or not _exists(networks / file):
             yield f"{key}.weights: there is no {file} in the study's networks/ folder"
-    if network.crop and network.resize and network.crop > network.resize:
-        yield f"{key}.crop: {network.crop} is larger than resize, {network.resize}"
+    if network.crop and network.crop > (side := network.resize or _stored_side(params, cell.dataset) or network.crop):
+        yield f"{key}.crop: {network.crop} is larger than the {side} pixels of {cell.dataset}. Lower it, or set resize"
+    if network.arch.startswith(TIMM):
+        for name in filter(SET_FOR_TIMM.match, network.args):
+            yield f"{key}.args.{name}: ensemblab sets this itself. Starting weights go in the model's `weights`"
     if cell.settings.nesterov and cell.settings.momentum == 0:
         yield f"{key}.nesterov: needs a momentum above 0"
     if network.arch in ARCHITECTURES:
@@ -156,6 +160,13 @@ def _network(cell: Cell, family: str, params: Params, networks: Path) -> Iterato
         yield _unknown(f"{key}.arch", network.arch, [*ARCHITECTURES, f"{TIMM}NAME", "module:function"])
     if family == "transfer" and network.weights is None and not network.arch.startswith(TIMM):
         yield f"{key}.weights: transfer starts from a file in networks/, or with `random` from the network as built"
+
+
+def _stored_side(params: Params, name: str) -> int | None:
+    """None where only the user's files can tell."""
+    if dataset := params.datasets.get(name):
+        return dataset.size or (SOURCES[dataset.source].size if dataset.source in SOURCES else None)
+    return params.own_datasets[name].size if name in params.own_datasets else None
 
 
 def _built_in(cell: Cell, family: str, params: Params) -> Iterator[str]:

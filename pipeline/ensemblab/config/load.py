@@ -3,6 +3,8 @@
 import copy
 from contextlib import suppress
 from difflib import get_close_matches
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any, get_args
 
@@ -74,28 +76,25 @@ def _remaining_problems(raw: dict[Any, Any], details: list[ErrorDetails], study:
     """Run the checks between keys as well, with defaults in place of the values that were refused."""
     pruned = copy.deepcopy(raw)
     refused = [_path(detail) for detail in details]
-    for *parents, last in refused:
+    for path in refused:
+        *parents, last = path[:-1] if isinstance(path[-1], int) and len(path) > 1 else path  # a list goes whole
         with suppress(LookupError, TypeError):
-            holder = pruned
-            for part in parents:
-                holder = holder[part]
-            if isinstance(holder, dict):
-                del holder[last]
+            del reduce(getitem, parents, pruned)[last]
     # A missing entry would make every mention of it look wrong, and a default budget every schedule.
     if any(len(path) <= 2 and path[0] in ("datasets", "own_datasets", "models") for path in refused):
         return []
+    budget_unknown = any(path[0] in ("models", "overrides", "trial") or path[-1] == "alpha" for path in refused)
     with suppress(ValidationError):
-        return problems(Params.model_validate(pruned), study, partial=True)
+        return problems(Params.model_validate(pruned), study, budget_unknown)
     return []
 
 
 def _path(detail: ErrorDetails) -> list[Any]:
     """Where the error is, without the names that pydantic gives to the branches of a union."""
     path = list(detail["loc"])
-    for marker in ("start", "args"):
-        if marker in path[1:-1]:
-            return path[: path.index(marker, 1) + 1]
-    return path
+    if path[-3:-1] == ["swa", "start"]:
+        return path[:-1]
+    return path[:3] if path[2:3] == ["args"] else path
 
 
 def _describe(detail: ErrorDetails) -> tuple[str, str]:

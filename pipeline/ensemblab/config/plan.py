@@ -28,7 +28,7 @@ def make_plan(params: Params, study: Study) -> Plan:
         seeds=params.seeds,
         trial=params.trial,
         methods=methods,
-        labels=_labels(params),
+        labels=_labels(params, jobs),
         datasets=[narrow(dataset, DataSpec, name=name, limit=limit) for name, dataset in datasets.items()],
         jobs=[job for job in jobs if job.method in methods],
         skipped=[job for job in jobs if job.method not in methods],
@@ -69,6 +69,7 @@ def _jobs(params: Params, networks: Path) -> Iterator[Job]:
                 for name, variant in variants.items():
                     yield Job(
                         method=info.id,
+                        code=str(info.code),
                         variant=name,
                         dataset=dataset,
                         model=model,
@@ -136,7 +137,7 @@ def _file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _labels(params: Params) -> dict[str, str]:
+def _labels(params: Params, jobs: list[Job]) -> dict[str, str]:
     """The user's label, else the catalogue's where that is not misleading, else the name."""
     labels = {f"dataset/{name}": own.label or name for name, own in params.own_datasets.items()}
     sources = [dataset.source for dataset in params.datasets.values()]
@@ -145,7 +146,8 @@ def _labels(params: Params) -> dict[str, str]:
         labels[f"dataset/{name}"] = dataset.label or known
     archs = [model.arch for model in params.models.values()]
     for name, model in params.models.items():
-        stock = model.arch in ARCHITECTURES and archs.count(model.arch) == 1 and not model.args
+        as_named = all((job.network.arch, job.network.args) == (model.arch, {}) for job in jobs if job.model == name)
+        stock = model.arch in ARCHITECTURES and archs.count(model.arch) == 1 and as_named
         labels[f"model/{name}"] = model.label or (ARCHITECTURES[model.arch].label if stock else name)
     for family, variants in (("ine", params.ine.variants), ("transfer", params.transfer.variants)):
         labels |= {f"variant/{family}/{name}": variant.label or name for name, variant in variants.items()}

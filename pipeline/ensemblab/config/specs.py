@@ -44,9 +44,10 @@ class Averaging(Settings):
 
 
 class Job(Settings):
-    """One training run. `recipe.epochs` and `recipe.lr` are its own, after its teacher's epochs."""
+    """One training run, by the class that `code` names. `recipe.epochs` are its own, after its teacher's."""
 
     method: str
+    code: str
     variant: str = ""
     dataset: str
     model: str

@@ -10,12 +10,15 @@ class About(BaseModel, frozen=True):
 
     `test_names` names the test images in their stored order; it is empty where they have no names.
     `leaks` pairs a training image with a test image of the same pixels, by name or as "train #12".
+    `val_in_train` and `val_in_test` do the same for a validation image, which comes second.
     `skipped` lists the unreadable files that `skip_unreadable` left out.
     """
 
     class_counts: dict[str, list[int]]
     test_names: list[str]
     leaks: list[tuple[str, str]]
+    val_in_train: list[tuple[str, str]] = []
+    val_in_test: list[tuple[str, str]] = []
     skipped: list[str]
 
 

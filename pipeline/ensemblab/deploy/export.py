@@ -9,9 +9,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ensemblab.analysis.results import required_array
 from ensemblab.config.methods import METHODS, run_name
 from ensemblab.config.plan import read_plan
 from ensemblab.config.specs import Job, Plan
+from ensemblab.data.store import read_data
 from ensemblab.deploy.predictor import Description, Predictor
 from ensemblab.errors import UserError
 from ensemblab.results.folder import Run, weights_file
@@ -45,7 +47,9 @@ def export_run(study: Study, name: str, folder: Path) -> None:
             shutil.copyfile(weights_file(run.folder, weights), draft / file)
         if ":" in description.network.arch:
             shutil.copytree(study.networks, draft / "code", ignore=shutil.ignore_patterns("*.safetensors", "__py*__"))
-        _save_program(Predictor(description, draft), description, draft / "model.pt2")
+        predictor = Predictor(description, draft)
+        _check_against_run(study, predictor, *networks[0])
+        _save_program(predictor, description, draft / "model.pt2")
         _save_mlflow_model(description, draft)
         for path in draft.iterdir():
             folder.mkdir(exist_ok=True)
@@ -78,6 +82,19 @@ def _results(plan: Plan) -> dict[str, list[Job]]:
         if job.method == METHODS["deep_ensemble"].teacher:
             results.setdefault(f"{job.dataset}/{job.model}/deep_ensemble", []).append(job)
     return results
+
+
+@torch.no_grad()
+def _check_against_run(study: Study, predictor: Predictor, run: Run, weights: str) -> None:
+    """Weights still load after many an edit to a network's code, but they are then another model."""
+    saved = required_array(run, "test_logits") if weights == "final" else required_array(run, "test_members")[0]
+    images = torch.from_numpy(read_data(study.data(run.record.job.dataset)).test.images[:8])
+    logits = predictor.networks[0](predictor.inputs(images)).numpy()
+    if not np.allclose(logits, saved[:8], atol=1e-3 * max(1, np.abs(saved[:8]).max())):
+        raise UserError(
+            f"{run.record.job.name} no longer gives the logits that it was scored on: the code of "
+            f"{run.record.job.network.arch} has changed since it trained. Undo that, or run `dvc repro`."
+        )
 
 
 def _save_program(predictor: Predictor, description: Description, path: Path) -> None:

@@ -11,7 +11,7 @@ from ensemblab.deploy.predictor import Predictor, read_description
 from ensemblab.errors import UserError
 from ensemblab.report.escape import spreadsheet
 from ensemblab.sources.images import find_images, load_image
-from ensemblab.training.device import full_float32, set_up
+from ensemblab.training.device import set_up
 
 BATCH = 64
 
@@ -36,15 +36,19 @@ def write_predictions(model: Path, inputs: list[Path], top: int, output: TextIO)
                 unreadable.append(str(error))
         if not images:
             continue
-        with torch.no_grad(), full_float32():
+        with torch.no_grad():
             probabilities = predictor(torch.from_numpy(np.stack(list(images.values()))).to(device)).softmax(-1)
         best = probabilities.topk(min(top, len(description.classes)))
         for path, labels, values in zip(images, best.indices.tolist(), best.values.tolist(), strict=True):
             for label, value in zip(labels, values, strict=True):
-                name = description.classes[label]
-                writer.writerow([spreadsheet(str(path)), spreadsheet(name), f"{value:.6f}"])
+                writer.writerow([_as_text(path), spreadsheet(description.classes[label]), f"{value:.6f}"])
     if unreadable:
         raise UserError("\n  ".join([f"{len(unreadable)} of {len(paths)} images have no prediction:", *unreadable]))
+
+
+def _as_text(path: Path) -> str:
+    """The same file, spelt so that no spreadsheet takes it for a formula."""
+    return str(path) if path.is_absolute() or str(path)[0].isalnum() else f"./{path}"
 
 
 def _image_files(inputs: list[Path]) -> list[Path]:

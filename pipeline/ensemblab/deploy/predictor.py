@@ -40,8 +40,12 @@ class Predictor(nn.Module):
         self.networks = nn.ModuleList(_load(description, folder, file, folded) for file, folded in parts)
         self.eval()
 
+    def inputs(self, images: Tensor) -> Tensor:
+        """In the plain layout, which every network can take."""
+        return self.transform.forward(images).clone(memory_format=torch.contiguous_format)
+
     def forward(self, images: Tensor) -> Tensor:
-        inputs = self.transform(images).clone(memory_format=torch.contiguous_format)
+        inputs = self.inputs(images)
         logits: list[Tensor] = [network(inputs) for network in self.networks]
         if len(logits) == 1:
             return logits[0]

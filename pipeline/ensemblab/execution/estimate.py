@@ -54,7 +54,7 @@ def random_data(shape: tuple[int, int, int], classes: int, count: int) -> Data:
 def untrained(job: Job, data: Data, runtime: Runtime, scratch: Path, networks: Path) -> Trainer:
     """The job's real trainer, with random weights in place of a teacher's or a download."""
     job = job.model_copy(update={"network": job.network.model_copy(update={"weights": None})})
-    return Trainer(method_class(job.method)(Workbench(job, data, runtime, Shelf(scratch), networks)))
+    return Trainer(method_class(job)(Workbench(job, data, runtime, Shelf(scratch), networks)))
 
 
 def _seconds_an_image(study: Study, job: Job, data: Data) -> tuple[float, float]:

@@ -21,6 +21,7 @@ from dvc_data.hashfile.utils import get_mtime_and_size
 
 from ensemblab.errors import UserError
 from ensemblab.execution.repository import inside, open_repository, stages_in_order
+from ensemblab.results.handover import release
 from ensemblab.study import Study
 
 
@@ -78,8 +79,10 @@ class Pipeline:
         with inside(self.study.root):
             if changed := [path for path, stamp in _stamps(stage).items() if stamp != work.stamps[path]]:
                 stage.remove_outs()
+                release(self.study, name)
                 raise UserError(f"{', '.join(changed)} changed while the stage ran, so its result was not kept.")
             self._record(stage)
+            release(self.study, name)
 
     def check_out(self) -> None:
         """Fill a new copy of a study from the cache, as DVC does for a queued experiment."""

@@ -37,15 +37,19 @@ def build_model(
     `arch` is a built-in name, `timm/NAME` or `module:function`. Such a function is called with the number
     of classes, with `args`, and with `channels` and `size` (height, width) if it has those parameters.
     """
+    return _build(arch, classes, channels, (size, size) if isinstance(size, int) else size, args)
+
+
+def _build(arch: str, classes: int, channels: int, size: tuple[int, int], args: dict[str, Any]) -> nn.Module:
     if arch.startswith(TIMM):
-        return _timm(arch.removeprefix(TIMM), classes, in_chans=channels, **args)
+        return _timm(arch.removeprefix(TIMM), {"num_classes": classes, "in_chans": channels, **args})
     builder = _own_function(arch) if ":" in arch else BUILDERS.get(arch)
     if builder is None:
         raise UserError(
             f"Unknown architecture `{arch}`. Choose from {', '.join(BUILDERS)}, {TIMM}NAME, module:function."
         )
     signature = inspect.signature(builder)
-    offered = {"channels": channels, "size": (size, size) if isinstance(size, int) else size}
+    offered = {"channels": channels, "size": size}
     arguments = {name: value for name, value in offered.items() if name in signature.parameters} | args
     try:
         signature.bind(classes, **arguments)
@@ -62,7 +66,7 @@ def build_network(network: Network, classes: int, channels: int, size: tuple[int
     if ":" in network.arch and str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
     args: dict[str, Any] = {**network.args, **({"pretrained": True} if network.weights == "pretrained" else {})}
-    model = build_model(network.arch, classes, channels, size, **args)
+    model = _build(network.arch, classes, channels, size, args)
     if network.weights not in (None, "pretrained"):
         _load_body(model, folder / str(network.weights))
     return model
@@ -85,11 +89,11 @@ def _load_body(model: nn.Module, path: Path) -> None:
     model.load_state_dict({key: stored[key] for key in needed}, strict=False)
 
 
-def _timm(name: str, classes: int, **args: Any) -> nn.Module:
+def _timm(name: str, args: dict[str, Any]) -> nn.Module:
     import timm  # takes seconds, so only the studies that use it pay
 
     try:
-        return timm.create_model(name, num_classes=classes, **args)
+        return timm.create_model(name, **args)
     except (RuntimeError, OSError, TypeError) as error:
         offline = (
             f" Without a network, put model.safetensors from huggingface.co/timm/{name} into the study's "

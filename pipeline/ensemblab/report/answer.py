@@ -95,7 +95,7 @@ def _time(found: Sequence[Comparison]) -> Iterator[str]:
     """Clocks are noisy too, so a difference in time has to pass a test, and mixed devices get no claim."""
     results = [result for c in found for arm in (c.arm, c.baseline) for result in arm.results]
     extra = [100 * (ratio - 1) for comparison in found for ratio in comparison.ratios("seconds")]
-    if not extra or len({machine(run) for result in results for run in result.runs}) > 1:
+    if len(extra) < 2 or len({machine(run) for result in results for run in result.runs}) > 1:
         return
     [judged] = judge_family([extra])
     if judged.verdict == UNCLEAR or round(judged.mean) == 0:

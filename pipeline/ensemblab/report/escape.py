@@ -59,5 +59,4 @@ def markdown(text: str) -> str:
 
 def spreadsheet(text: str) -> str:
     """A leading apostrophe keeps a spreadsheet from running the text as a formula."""
-    text = one_line(text)
-    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
+    return f"'{text}" if one_line(text).startswith(("=", "+", "-", "@")) else text

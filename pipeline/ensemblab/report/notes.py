@@ -55,9 +55,13 @@ class Caveats:
         if about is None:
             yield f"It is unknown whether training images leak into the test set of {label}: {listed} is missing."
             return
-        if about.leaks:
-            pairs = counted(len(about.leaks), "pair")
-            yield f"Leak in {label}: {pairs} of identical training and test images. See {listed}."
+        for pairs, harm in (
+            (about.leaks, "training and test images"),
+            (about.val_in_train, "training and validation images, which flatters validation scores"),
+            (about.val_in_test, "validation and test images, so what is chosen on validation data has seen test data"),
+        ):
+            if pairs:
+                yield f"Leak in {label}: {counted(len(pairs), 'pair')} of identical {harm}. See {listed}."
         if about.skipped:
             yield f"Skipped in {label}: {counted(len(about.skipped), 'unreadable file')}. See {listed}."
 

@@ -1,4 +1,4 @@
-"""Write data/NAME/about: the counts, the images that are in both training and test, and a contact sheet."""
+"""Write data/NAME/about: the counts, the images that are in two splits, and a contact sheet."""
 
 import hashlib
 import unicodedata
@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 from ensemblab.data.about import About, about_file, contact_sheet_file
 from ensemblab.data.store import SPLITS, Data
 from ensemblab.sources.images import fit
-from ensemblab.sources.listing import Indices, Listing, Pixels
+from ensemblab.sources.listing import Indices, Listing
 
 SHEET_CLASSES = 120
 TILE, CAPTION, GAP = 56, 18, 8  # pixels
@@ -20,31 +20,28 @@ TILE, CAPTION, GAP = 56, 18, 8  # pixels
 def describe(folder: Path, data: Data, listing: Listing, stored: Mapping[str, Indices], skipped: list[str]) -> About:
     """`stored` has, for each split, the listing's index of each of its rows."""
     classes = len(data.info.classes)
+    digests = {
+        split: [hashlib.sha256(x.data).digest() for x in np.asarray(getattr(data, split).images)] for split in SPLITS
+    }
+
+    def shared(first: str, second: str) -> list[tuple[str, str]]:
+        """A pair of names for each image of `second` whose stored pixels are also in `first`."""
+        earliest = dict(zip(reversed(digests[first]), stored[first][::-1], strict=True))
+        pairs = zip(digests[second], stored[second], strict=True)
+        return [(listing.name(earliest[digest]), listing.name(index)) for digest, index in pairs if digest in earliest]
+
     about = About(
         class_counts={split: np.bincount(getattr(data, split).labels, minlength=classes).tolist() for split in SPLITS},
         test_names=[listing.name(index) for index in stored["test"]] if listing.named else [],
-        leaks=[(listing.name(stored["train"][a]), listing.name(stored["test"][b])) for a, b in _leaks(data)],
+        leaks=shared("train", "test"),
+        val_in_train=shared("train", "val"),
+        val_in_test=shared("test", "val"),
         skipped=skipped,
     )
     about_file(folder).parent.mkdir(exist_ok=True)
     about_file(folder).write_bytes(about.model_dump_json(indent=1).encode())
     _contact_sheet(data).save(contact_sheet_file(folder))
     return about
-
-
-def _leaks(data: Data) -> list[tuple[int, int]]:
-    """A (train row, test row) for each test image whose stored pixels are also in training."""
-
-    def digest(pixels: Pixels) -> bytes:
-        return hashlib.sha256(pixels.data).digest()
-
-    tested = [digest(pixels) for pixels in np.asarray(data.test.images)]
-    wanted = set(tested)
-    first: dict[bytes, int] = {}
-    for row, pixels in enumerate(np.asarray(data.train.images)):
-        if (key := digest(pixels)) in wanted:
-            first.setdefault(key, row)
-    return [(first[key], row) for row, key in enumerate(tested) if key in first]
 
 
 def _contact_sheet(data: Data) -> Image.Image:

@@ -3,14 +3,14 @@
 import io
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from ensemblab.errors import UserError
 
@@ -31,7 +31,11 @@ def is_image(path: Path) -> bool:
 
 
 def find_images(folder: Path) -> list[Path]:
-    """The images in `folder` and below it, sorted. Links are followed; hidden files and other clutter are skipped."""
+    return list(filter(is_image, find_files(folder)))
+
+
+def find_files(folder: Path) -> list[Path]:
+    """The files in `folder` and below it, sorted. Links are followed; hidden files and other clutter are skipped."""
 
     def walk(current: Path, above: frozenset[Path]) -> Iterator[Path]:
         if (real := current.resolve()) in above:
@@ -42,7 +46,7 @@ def find_images(folder: Path) -> list[Path]:
             path = current / entry.name
             if entry.is_dir():
                 yield from walk(path, above | {real})
-            elif is_image(path):
+            else:
                 yield path
 
     return list(walk(folder, frozenset()))
@@ -77,7 +81,11 @@ def open_image(path: Path | IO[bytes]) -> Iterator[Image.Image]:
     name = path if isinstance(path, Path) else getattr(path, "name", "The image")
     too_large = f"{name}: larger than the limit of {MAX_PIXELS:,} pixels. Scale it down"
     try:
-        with Image.open(path, formats=_formats()) as image:
+        # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles it if it is rotated.
+        with (
+            path.open("rb") if isinstance(path, Path) else nullcontext(path) as file,
+            Image.open(file, formats=_formats()) as image,
+        ):
             if image.width * image.height > MAX_PIXELS:
                 raise UserError(too_large)
             yield image
@@ -126,7 +134,9 @@ def _eight_bits(image: Image.Image) -> Image.Image:
     levels = np.asarray(image)
     if image.mode == "F" or levels.min() < 0 or levels.max() > 65_535:
         raise ValueError("its pixels are floats, signed or 32-bit, which have no fixed range. Save it in 8 or 16 bits")
-    return Image.fromarray((levels >> 8).astype(np.uint8))
+    grey = Image.fromarray((levels >> 8).astype(np.uint8))
+    white_is_zero = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
+    return ImageOps.invert(grey) if white_is_zero else grey  # Pillow inverts such a TIFF itself only up to 8 bits
 
 
 @lru_cache(maxsize=16)

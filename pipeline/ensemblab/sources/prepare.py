@@ -90,8 +90,13 @@ def _summarise(spec: DataSpec, info: DataInfo, about: About) -> None:
         warn(f"{spec.name}: these classes have no test images: {some(untested)}")
     if spec.validation and not counts["val"]:
         warn(f"{spec.name}: there is no validation split, since training cannot spare an image of any class")
-    if about.leaks:
-        warn(
-            f"{spec.name}: {len(about.leaks):,} of the test images also occur in training, such as "
-            f"{' = '.join(about.leaks[0])}. data/{spec.name}/about/about.json lists them"
-        )
+    for pairs, these, those in (
+        (about.leaks, "test", "training"),
+        (about.val_in_train, "validation", "training"),
+        (about.val_in_test, "validation", "test"),
+    ):
+        if pairs:
+            warn(
+                f"{spec.name}: {len(pairs):,} of the {these} images also occur in {those}, such as "
+                f"{' = '.join(pairs[0])}. data/{spec.name}/about/about.json lists them"
+            )

@@ -51,6 +51,10 @@ def open_store(study: Study) -> Store:
     os.environ.update({**IMPATIENT, **os.environ, **PRIVATE})
     from mlflow import MlflowClient
 
+    if not (server_address() or "").startswith("http"):
+        from mlflow.store.db import utils as database
+
+        database.MAX_RETRY_COUNT = 1  # by default, an unreachable database is tried for nearly two minutes
     logging.getLogger("mlflow").setLevel(logging.CRITICAL)  # its messages can hold the address, password and all
     os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"
     lock = FileLock(study.state / "locks" / "mlflow", timeout=120)
@@ -62,6 +66,8 @@ def open_store(study: Study) -> Store:
         client = MlflowClient(server_address() or local_address(study))
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or study.home.name
         if experiment := client.get_experiment_by_name(name):
+            if experiment.lifecycle_stage != "active":  # its name stays taken, and it accepts no runs
+                client.restore_experiment(experiment.experiment_id)
             return Store(client, experiment.experiment_id, lock)
         # Anchored at the study, because a queued experiment's working folder is deleted after it.
         remote = (server_address() or "").startswith(("http", "databricks"))

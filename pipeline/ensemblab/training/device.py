@@ -3,8 +3,6 @@
 import ctypes
 import os
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -42,6 +40,7 @@ def set_up(precision: Precision = "auto", deterministic: bool = False) -> Runtim
     device = _find_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        torch.backends.cudnn.allow_tf32 = False  # float32 means float32, in saved logits above all
         torch.backends.cudnn.benchmark = os.environ.get("ENSEMBLAB_AUTOTUNE") == "1" and not deterministic
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -56,18 +55,8 @@ def set_up(precision: Precision = "auto", deterministic: bool = False) -> Runtim
 def has_native_bf16(device: torch.device) -> bool:
     """Emulated bf16 is slower than float32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
-
-
-@contextmanager
-def full_float32() -> Iterator[None]:
-    """cuDNN otherwise rounds float32 convolutions to TF32, which an exported model would not reproduce."""
-    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.allow_tf32 = before
 
 
 def _keep_freed_memory() -> None:

@@ -1,6 +1,7 @@
 """One job from its spec to its run folder, resuming wherever an earlier attempt stopped."""
 
 import hashlib
+import os
 import shutil
 import time
 import uuid
@@ -12,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from ensemblab.config.specs import DataSpec, Job
 from ensemblab.data.store import read_data
-from ensemblab.results import scores
+from ensemblab.results import handover, scores
 from ensemblab.results.files import atomic
 from ensemblab.results.folder import read_run, write_run
 from ensemblab.results.live import live_file, owner_lock, publish
@@ -33,6 +34,9 @@ def run_job(study: Study, job: Job, data_spec: DataSpec, make_method: Callable[[
     inputs = provenance.inputs(study, job, data.info)
     work = work_folder(study, job, inputs)
     with _sole_owner(work, job):
+        if handover.reclaim(study, work.name, job.name):
+            print(f"{job.name}: finished before the interruption, so there is nothing to train")
+            return read_run(study.run(job.name)).record
         earlier = _earlier_attempt(work)
         # A resumed job keeps its precision, even on hardware that would have chosen the other.
         runtime = set_up(earlier.environment.precision if earlier else job.precision, job.deterministic)
@@ -61,6 +65,8 @@ def run_job(study: Study, job: Job, data_spec: DataSpec, make_method: Callable[[
             path.write_bytes(record.model_dump_json().encode())
         with owner_lock(live_file(study, record.uid)):
             record = _train(study, record, trainer, checkpoints)
+        if stage := os.environ.get("DVC_STAGE"):
+            handover.hold(study, work.name, job.name, stage)
         shutil.rmtree(work)
     return record
 

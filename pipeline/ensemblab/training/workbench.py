@@ -16,7 +16,7 @@ from ensemblab.data.store import SPLITS, Data
 from ensemblab.data.transforms import Transform
 from ensemblab.errors import UserError, explain
 from ensemblab.models.build import build_network
-from ensemblab.training.device import Runtime, full_float32
+from ensemblab.training.device import Runtime
 from ensemblab.training.randomness import reseed
 from ensemblab.training.shelf import Shelf
 
@@ -59,8 +59,7 @@ class Workbench:
 
     def final_logits(self, model: nn.Module, suffix: str = "logits") -> dict[str, Tensor]:
         """For the run folder: each scored split's, computed in float32 throughout."""
-        with full_float32():
-            return {f"{split}_{suffix}": self._predict(model, split).cpu() for split in self.scored}
+        return {f"{split}_{suffix}": self._predict(model, split).cpu() for split in self.scored}
 
     @torch.no_grad()
     def _predict(self, model: nn.Module, split: str) -> Tensor:

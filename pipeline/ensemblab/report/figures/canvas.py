@@ -14,6 +14,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.font_manager import findfont, get_font
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
@@ -89,8 +90,10 @@ def colour(method: str) -> str:
 
 
 def fitted(text: str, width: int, lines: int = 2) -> str:
-    """A user's label, wrapped and cut to the room that a figure has."""
-    return "\n".join(textwrap.wrap(one_line(text), width, max_lines=lines, placeholder="…"))
+    """A user's label, wrapped and cut to a figure's room. A character that the font lacks becomes its code point."""
+    font = get_font(findfont("DejaVu Sans"))
+    drawable = "".join(char if font.get_char_index(ord(char)) else f"[U+{ord(char):04X}]" for char in one_line(text))
+    return "\n".join(textwrap.wrap(drawable, width, max_lines=lines, placeholder="…"))
 
 
 def panels(count: int, across: int = 3, size: tuple[float, float] = (3.3, 2.5)) -> tuple[Figure, list[Axes]]:

@@ -37,7 +37,7 @@ def export_table(findings: Findings) -> Table:
         "export",
         "The run to export",
         "Among single-network methods, the one with the best mean validation accuracy, and then its best seed on "
-        "validation data. Test data has no part in the choice, so the test accuracy is the one to quote.",
+        "validation data. The choice flatters the validation accuracy, so the test accuracy is the one to quote.",
         [*texts, Column("Validation (%)"), Column("Test (%)")],
         rows,
     )
