@@ -20,7 +20,7 @@ own_datasets: {}          # NAME: {path: an absolute path to a folder, .csv or .
 models:
   cnn:
     arch: small-cnn       # or vgg16, preresnet164, wrn28x10, mlp, lenet5, alexnet, timm/NAME, module:function
-    epochs: 15            # the budget B of every method, its teacher's epochs included
+    epochs: 10            # the budget B of every method, its teacher's epochs included
     lr: 0.1
     momentum: 0.9
     weight_decay: 5e-4
@@ -37,7 +37,7 @@ models:
 ine:                      # INE, INE+ and INE++, with their baselines: SGD, SWA, FGE and the deep ensemble
   datasets: [fashion]
   models: [cnn]
-  alpha: 0.8              # the teacher's share of the budget
+  alpha: 0.7              # the teacher's share of the budget; the paper's is 0.8 to 0.9
   lr: 0.05
   heads: 2                # M
   split: true             # each head reads its own slice of the features

@@ -22,7 +22,7 @@ def train(study: Study, name: str) -> None:
     if spec.strip() == "null":
         write_skipped(study.run(name))
         return
-    with following(study):  # first, so that MLflow loads on another core while torch does on this one
+    with following(study, tie_to_dvc() if "DVC_STAGE" in os.environ else None):
         job = Job.model_validate_json(spec)
         data = DataSpec.model_validate_json((study.plan / "data" / f"{job.dataset}.json").read_bytes())
         gc.disable()  # importing torch makes many objects and no garbage
@@ -34,25 +34,26 @@ def train(study: Study, name: str) -> None:
         run_job(study, job, data, method_class(job))
 
 
-def stop_with_parent() -> None:
-    """DVC does not pass SIGTERM on, and a job that outlived it would train for nothing.
+def tie_to_dvc() -> int:
+    """Return DVC's process id, and stop when it goes: it passes no SIGTERM on, and would never record this job."""
+    child = psutil.Process()
+    shell = child.parent()
+    if shell and shell.name() in ("sh", "dash") and shell.cmdline()[1:2] == ["-c"]:  # these stay in between
+        child = shell
+    dvc: int = child.ppid()
 
-    Some shells stay between DVC and its command, and then it is their parent that counts.
-    """
-    with suppress(psutil.Error):
-        child = psutil.Process()
-        if (shell := child.parent()) and shell.cmdline()[1:2] == ["-c"] and shell.name() in ("sh", "dash"):
-            child = shell
-        parent = child.ppid()
-        while child.is_running() and child.ppid() == parent:
-            time.sleep(0.5)
+    def watch() -> None:
+        with suppress(psutil.NoSuchProcess):
+            while child.ppid() == dvc:
+                time.sleep(0.5)
         os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()
+    return dvc
 
 
 if __name__ == "__main__":
     with plain_errors():
         for stop in (signal.SIGTERM, signal.SIGINT):
             signal.signal(stop, signal.default_int_handler)
-        if "DVC_STAGE" in os.environ:
-            threading.Thread(target=stop_with_parent, daemon=True).start()
         train(Study.here(), sys.argv[1])

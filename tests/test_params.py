@@ -172,7 +172,7 @@ def test_any_edit_gives_a_valid_plan_or_a_named_error(data):
     ("changes", "retrained"),
     [
         ({"ine.heads": 4}, {"ine", "ine_plus"}),
-        ({"ine.alpha": 0.7}, {"sgd_teacher", "ine", "ine_plus", "fge"}),
+        ({"ine.alpha": 0.8}, {"sgd_teacher", "ine", "ine_plus", "fge"}),
         ({"ste.members": 4}, {"ste_dropout", "ste_dropconnect"}),
         ({"swa.lr": 0.03}, {"swa"}),
         ({"title": "Another", "models.cnn.label": "Mine", "skip": ["fge"]}, set()),

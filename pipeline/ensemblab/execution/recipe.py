@@ -39,6 +39,7 @@ def pick_recipe(default: str, path: Path, data: Survey, gpu: bool) -> tuple[str,
         picked = f"Train a small CNN from scratch for {epochs} epochs: SGD, SWA, FGE and INE."
     params["title"] = f"Ensembles on {name}"
     params["models"] = {model: settings}
+    params["ine"]["alpha"] = 0.8
     for section in ("ine", "ste", "transfer"):
         params[section]["datasets"], params[section]["models"] = [], [model] * (section == family)
     _use_only(params, name, own, [family])

@@ -24,7 +24,7 @@ def live_file(study: Study, uid: str) -> Path:
 
 
 def owner_lock(path: Path) -> FileLock:
-    """Held by the job that writes the live file `path`."""
+    """Held by the process that writes `path`, for as long as it lives."""
     return FileLock(path.with_suffix(".lock"))
 
 
@@ -39,7 +39,7 @@ def read_live(path: Path) -> Progress:
 
 @contextmanager
 def unowned(path: Path) -> Iterator[bool]:
-    """Whether the job of a live file has ended. If so, no job can take the file up inside this block."""
+    """Whether the owner of `path` has ended. If so, no other can take the file up inside this block."""
     lock = owner_lock(path)
     try:
         lock.acquire(timeout=0)

@@ -1,4 +1,7 @@
-"""Mirror running jobs into MLflow from a process of its own, where no server can hold training up."""
+"""Mirror running jobs into MLflow from a process of its own, where no server can hold training up.
+
+Loading MLflow takes seconds, so one such process serves all the jobs of a command, and ends with it.
+"""
 
 import os
 import subprocess
@@ -9,14 +12,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 from ensemblab.errors import warn
-from ensemblab.results.record import Progress
+from ensemblab.results.files import atomic
+from ensemblab.results.live import live_files, owner_lock, unowned
 from ensemblab.study import Study
 from ensemblab.tracking.mirror import mirror_live
 from ensemblab.tracking.store import open_store, outage
 
-PATIENCE = 8.0  # seconds that a finished job waits for the mirror
-POLL, RETRY = 2.0, 30.0
+PATIENCE = 8.0  # seconds that a finished job may wait for the mirror
+POLL, RETRY = 0.5, 30.0
 
 
 def mirroring_is_on() -> bool:
@@ -24,75 +30,106 @@ def mirroring_is_on() -> bool:
 
 
 @contextmanager
-def following(study: Study) -> Iterator[None]:
-    """Mirror the study's live files for as long as the block runs. An outage is one warning, never an error."""
+def following(study: Study, command: int | None = None) -> Iterator[None]:
+    """Have the study's live files mirrored for as long as the process `command` lives, by default this one.
+
+    An outage during the block is one warning, never an error.
+    """
     if not mirroring_is_on():
         yield
         return
-    source = [str(Path(__file__).resolve().parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    # In a session of its own it outlives a Ctrl-C or a kill just long enough to mark the run as killed.
-    child = subprocess.Popen(
-        [sys.executable, "-m", __name__],
-        cwd=study.home,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(source), "OMP_NUM_THREADS": "1"},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        encoding="utf-8",
-        start_new_session=True,
-    )
-    first = threading.Lock()
+    command = command or os.getpid()
+    trouble = _trouble_file(study, command)
+    with unowned(trouble) as first:
+        if first:
+            trouble.unlink(missing_ok=True)
+    if first:
+        _start(study, command)
+    over = threading.Event()
 
-    def warn_once(reason: str) -> None:
-        if first.acquire(blocking=False):
-            warn(outage(reason))
+    def watch() -> None:
+        while not over.wait(POLL):
+            if _report(trouble):
+                return None
+        # A mirror that was running already keeps up. A new one may still be loading.
+        deadline = time.monotonic() + PATIENCE
+        while not _report(trouble) and first and _backlog(study):
+            if time.monotonic() > deadline:
+                return warn(outage(f"no answer in {PATIENCE:.0f} s"))
+            time.sleep(0.05)
 
-    def relay() -> None:
-        for line in child.stdout or ():
-            warn_once(line)
-
-    listener = threading.Thread(target=relay, daemon=True)
-    listener.start()
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
     try:
         yield
     finally:
-        if child.stdin:
-            child.stdin.close()
-        listener.join(PATIENCE)
-        if listener.is_alive():
-            warn_once(f"no answer in {PATIENCE:.0f} s")
-        elif child.wait():
-            warn_once(f"the mirror ended with status {child.returncode}")
+        over.set()
+        watcher.join()
 
 
-def follow(study: Study) -> None:
-    """Mirror until standard input closes, which it also does when the job is killed, and then once more."""
-    closed = threading.Event()
+def follow(study: Study, command: int) -> None:
+    """The mirror process. Its last pass, after the command has ended, marks the runs that were killed with it."""
+    trouble, process = _trouble_file(study, command), psutil.Process(command)
+    store, seen, due = None, dict[str, tuple[int, bool]](), 0.0
+    with owner_lock(trouble):
+        while True:
+            last = not _lives(process)
+            if last or time.monotonic() >= due:
+                try:
+                    store = store or open_store(study)
+                    mirror_live(study, store, seen)
+                    trouble.unlink(missing_ok=True)
+                except Exception as error:
+                    due = time.monotonic() + RETRY
+                    with suppress(OSError), atomic(trouble) as path:
+                        path.write_text(outage(error), encoding="utf-8")
+            if last:
+                break
+            time.sleep(POLL)
+    for path in (trouble, trouble.with_suffix(".lock")):
+        path.unlink(missing_ok=True)
 
-    def watch() -> None:
-        sys.stdin.read()
-        time.sleep(0.05)  # a killed job's lock goes a moment after its pipes
-        closed.set()
 
-    threading.Thread(target=watch, daemon=True).start()
-    store, seen = None, dict[str, Progress]()
-    while True:
-        last, pause = closed.is_set(), POLL
-        try:
-            store = store or open_store(study)
-            mirror_live(study, store, seen)
-        except Exception as error:
-            with suppress(OSError):
-                print(" ".join(str(error).split()) or type(error).__name__, flush=True)
-            last, pause = closed.is_set(), RETRY
-        if last:
-            return
-        closed.wait(pause)
+def _start(study: Study, command: int) -> None:
+    source = [str(Path(__file__).resolve().parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    subprocess.Popen(
+        [sys.executable, "-m", __name__, str(command)],
+        cwd=study.home,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(source), "OMP_NUM_THREADS": "1"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,  # so that a Ctrl-C or a kill of the command spares it
+    )
+
+
+def _trouble_file(study: Study, command: int) -> Path:
+    """Holds the mirror's message while the store is failing. The mirror owns its lock."""
+    return study.state / "mirror" / f"{command}.txt"
+
+
+def _report(trouble: Path) -> bool:
+    with suppress(FileNotFoundError):
+        warn(trouble.read_text(encoding="utf-8"))
+        return True
+    return False
+
+
+def _backlog(study: Study) -> bool:
+    """Whether a job has ended that the mirror has not dealt with."""
+    for path in live_files(study):
+        with unowned(path) as ended:
+            if ended and path.exists():
+                return True
+    return False
+
+
+def _lives(process: psutil.Process) -> bool:
+    try:
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
 
 
 if __name__ == "__main__":
-    import gc
-
-    gc.set_threshold(100_000)  # importing MLflow makes many objects and no garbage
-    follow(Study.at(Path.cwd()))
-    os._exit(0)  # the job is waiting, and unloading MLflow is slow
+    follow(Study.at(Path.cwd()), int(sys.argv[1]))

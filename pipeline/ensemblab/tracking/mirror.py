@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ensemblab.results.live import live_files, read_live, unowned
@@ -71,25 +72,33 @@ def update(
     return bool(new_metrics or new_params or new_tags) or run.info.status != status
 
 
-def mirror_live(study: Study, store: Store, seen: dict[str, Progress]) -> int:
-    """Mirror each live file that differs from `seen`, and remove those whose job has ended. Returns how many."""
+def mirror_live(study: Study, store: Store, seen: dict[str, tuple[int, bool]]) -> int:
+    """Mirror the live files, and remove those whose job has ended. Returns how many had news.
+
+    `seen` carries from call to call which version of each file was mirrored, and whether its job had ended.
+    """
     changed = 0
     for path in live_files(study):
         try:
             with unowned(path) as ended:
+                version = (path.stat().st_mtime_ns, ended)
+                if seen.get(path.name) == version and not ended:
+                    continue
                 published = progress = read_live(path)
-        except (FileNotFoundError, ValueError):  # another mirror has dealt with it, or `sync` will
+        except FileNotFoundError:  # another mirror has dealt with it
+            continue
+        except ValueError:  # from another version of ensemblab; `sync` reads its run folder instead
+            path.unlink(missing_ok=True)
             continue
         if ended and progress.record.status == "running":
             progress = progress.model_copy(update={"record": progress.record.model_copy(update={"status": "killed"})})
-        if seen.get(path.name) != progress:
-            changed += mirror(store, progress)
-            seen[path.name] = progress
+        changed += mirror(store, progress)
+        seen[path.name] = version
         if ended:
-            with unowned(path) as still_ended:
-                if still_ended and path.exists() and read_live(path) == published:
+            with unowned(path) as still_ended, suppress(FileNotFoundError):
+                if still_ended and read_live(path) == published:
                     path.unlink()
-                    path.with_suffix(".lock").unlink(missing_ok=True)
+                    path.with_suffix(".lock").unlink()
     return changed
 
 
