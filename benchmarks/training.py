@@ -8,7 +8,6 @@ They take turns, an epoch of random images at a time, and the median counts.
 
 import argparse
 import multiprocessing
-import os
 import resource
 import statistics
 import sys
@@ -17,7 +16,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "pipeline"))
@@ -60,7 +59,7 @@ class Case:
 CASES = {
     "vgg16": Case("vgg16", "sgd", 2),
     "ine": Case("vgg16", "ine", 2),
-    "preresnet164": Case("preresnet164", "sgd", 1),
+    "preresnet164": Case("preresnet164", "sgd", 2),
     "wrn28x10": Case("wrn28x10", "sgd", 1),
     "ste_dropout": Case("lenet5", "ste_dropout", 8),
     "ste_dropconnect": Case("lenet5", "ste_dropconnect", 8),
@@ -71,7 +70,7 @@ CASES = {
 epoch: Callable[[], object]  # of the contender that lives in this process
 
 
-def enter(case: Case, images: int, device: torch.device, precision: str | None, workers: int) -> None:
+def enter(images: int, device: torch.device, case: Case, precision: str | None, workers: int) -> None:
     """Make this process ensemblab at `precision` or, with None, the baseline."""
     global epoch
     job, data = case.job(), random_data(case.shape, 10, images)
@@ -100,16 +99,21 @@ def leave() -> None:
     del epoch
 
 
-def race(case: Case, runtime: Runtime, precisions: list[str], rounds: int) -> dict[str, tuple[float, float]]:
-    """Images a second and peak memory, for each precision and for the baseline at its best worker count."""
-    cuda, cores = runtime.device.type == "cuda", os.cpu_count() or 1
-    images = 50_000 if cuda else 128 * case.cpu_batches
-    counts = [n for n in ((4, 8, 16) if cuda else (0, 1, 2)) if n <= cores] or [cores]
-    entries = {precision: (precision, 0) for precision in precisions} | {f"workers={n}": (None, n) for n in counts}
+def race(
+    case: Case, runtime: Runtime, precisions: list[str], counts: list[int], rounds: int
+) -> dict[str, tuple[float, float]]:
+    """Images a second and peak memory, for each precision and for the baseline at the best of its worker counts.
+
+    INE is also raced against SGD, since a machine's speed can drift from one case to the next.
+    """
+    images = 50_000 if runtime.device.type == "cuda" else 128 * case.cpu_batches
+    entries = {precision: (case, precision, 0) for precision in precisions}
+    entries |= {"sgd": (replace(case, method="sgd"), precisions[0], 0)} if case.method == "ine" else {}
+    entries |= {f"workers={n}": (case, None, n) for n in counts}
     with ExitStack() as stack:
         pools = {}
         for name, entry in entries.items():
-            arguments = (case, images, runtime.device, *entry)
+            arguments = (images, runtime.device, *entry)
             pools[name] = stack.enter_context(
                 ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), enter, arguments)
             )
@@ -119,9 +123,7 @@ def race(case: Case, runtime: Runtime, precisions: list[str], rounds: int) -> di
             for _ in range(rounds + 1)
         ]
     speeds = {name: (images / statistics.median(lap[name][0] for lap in laps[1:]), laps[-1][name][1]) for name in pools}
-    return {precision: speeds[precision] for precision in precisions} | {
-        "baseline": max(speeds[f"workers={n}"] for n in counts)
-    }
+    return speeds | {"baseline": max(speeds[f"workers={n}"] for n in counts)}
 
 
 def flop_an_image(case: Case) -> float:
@@ -148,6 +150,7 @@ def matmul_rate(runtime: Runtime) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", default=",".join(CASES), type=lambda text: text.split(","))
+    parser.add_argument("--workers", type=int, nargs="+", help="the baseline's worker counts to try")
     parser.add_argument("--rounds", default=3, type=int)
     parser.add_argument("--float32", default=True, action=argparse.BooleanOptionalAction, help="also without bf16")
     options = parser.parse_args()
@@ -155,6 +158,7 @@ def main() -> None:
         parser.error(f"unknown cases {sorted(unknown)}; choose from {', '.join(CASES)}")
 
     runtime = set_up()
+    counts = options.workers or ([4, 8, 16] if runtime.device.type == "cuda" else [0, 1, 2])
     peak, fast = matmul_rate(runtime), runtime.precision
     precisions = list(dict.fromkeys([fast, "float32"] if options.float32 else [fast]))
     print(f"{runtime.name}, {torch.get_num_threads()} threads, torch {torch.__version__}")
@@ -165,7 +169,7 @@ def main() -> None:
     print("| --- |" + " ---: |" * 6)
     results = {}
     for name in options.cases:
-        results[name] = speeds = race(CASES[name], runtime, precisions, options.rounds)
+        results[name] = speeds = race(CASES[name], runtime, precisions, counts, options.rounds)
         (ours, memory), (plain, plain_memory) = speeds[fast], speeds["baseline"]
         in_float32 = f"{speeds['float32'][0] / plain:.2f}" if "float32" in speeds else "-"
         print(
@@ -176,8 +180,8 @@ def main() -> None:
     if set(CIFAR_NETWORKS) <= set(results):
         ratios = [results[name][fast][0] / results[name]["baseline"][0] for name in CIFAR_NETWORKS]
         print(f"\nGeometric mean of the three CIFAR networks' ratios: {statistics.geometric_mean(ratios):.2f}")
-    if {"vgg16", "ine"} <= set(results):
-        print(f"An INE step costs {results['vgg16'][fast][0] / results['ine'][fast][0]:.2f} SGD steps")
+    if "ine" in results:
+        print(f"An INE step costs {results['ine']['sgd'][0] / results['ine'][fast][0]:.2f} SGD steps")
 
 
 if __name__ == "__main__":

@@ -55,7 +55,8 @@ def following(study: Study, command: int | None = None) -> Iterator[None]:
         deadline = time.monotonic() + PATIENCE
         while not _report(trouble) and first and _backlog(study):
             if time.monotonic() > deadline:
-                return warn(outage(f"no answer in {PATIENCE:.0f} s"))
+                warn(outage(f"no answer in {PATIENCE:.0f} s"))
+                return
             time.sleep(0.05)
 
     watcher = threading.Thread(target=watch, daemon=True)
