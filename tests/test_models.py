@@ -6,6 +6,7 @@ from torch.nn import functional as F
 from ensemblab import SplitHeads, STELinear, build_model, fold, split_classifier, use_ste
 from ensemblab.config.catalog import ARCHITECTURES
 from ensemblab.errors import UserError
+from ensemblab.models.plain import SlidingPool
 from ensemblab.models.ste import keep_mask
 from ensemblab.models.surgery import classifier_name, classifier_shape, dense_layers, replace_dropout
 
@@ -143,3 +144,8 @@ def test_dropout_follows_the_hidden_activations_and_replaces_the_networks_own(p)
     model(torch.ones(3, 4))
     model.eval()(torch.ones(3, 4))
     assert dropped == pytest.approx([0, p, 0, 0], abs=0.03)
+
+
+def test_lenets_pooling_is_average_pooling_with_stride_one():
+    maps = torch.randn(3, 6, 9, 7)
+    torch.testing.assert_close(SlidingPool()(maps), F.avg_pool2d(maps, 2, stride=1))

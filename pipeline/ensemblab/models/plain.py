@@ -5,6 +5,7 @@ from collections.abc import Callable
 from itertools import pairwise
 
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 
 class GlobalPool(nn.Module):
@@ -12,6 +13,14 @@ class GlobalPool(nn.Module):
 
     def forward(self, maps: Tensor) -> Tensor:
         return maps.permute(0, 2, 3, 1).mean((1, 2))
+
+
+class SlidingPool(nn.Module):
+    """nn.AvgPool2d(2, stride=1) as a convolution, since on a CPU that layer's gradient is half of LeNet-5's step."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        channels = maps.shape[1]
+        return F.conv2d(maps, maps.new_full((channels, 1, 2, 2), 0.25), groups=channels)
 
 
 def network(features: list[nn.Module], classifier: nn.Module) -> nn.Module:
@@ -58,7 +67,7 @@ def lenet5(classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
     """As in the STE authors' example, whose pooling has stride 1."""
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise((channels, 6, 16)):
-        layers += [nn.Conv2d(inputs, outputs, 5, padding=2), nn.Tanh(), nn.AvgPool2d(2, stride=1)]
+        layers += [nn.Conv2d(inputs, outputs, 5, padding=2), nn.Tanh(), SlidingPool()]
     return network(layers + _dense(nn.Tanh, 16 * (size[0] - 2) * (size[1] - 2), 120, 84), nn.Linear(84, classes))
 
 
