@@ -10,4 +10,4 @@ from ensemblab.study import Study
 if __name__ == "__main__":
     with plain_errors():
         study = Study.here()
-        prepare(DataSpec.model_validate_json((study.plan / "data" / f"{sys.argv[1]}.json").read_bytes()), study)
+        prepare(DataSpec.model_validate_json(study.data_spec(sys.argv[1]).read_bytes()), study)

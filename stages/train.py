@@ -18,13 +18,13 @@ from ensemblab.tracking.follower import following
 
 
 def train(study: Study, name: str) -> None:
-    spec = (study.plan / "jobs" / f"{name}.json").read_text(encoding="utf-8")
+    spec = study.job_spec(name).read_text(encoding="utf-8")
     if spec.strip() == "null":
         write_skipped(study.run(name))
         return
     with following(study, tie_to_dvc() if "DVC_STAGE" in os.environ else None):
         job = Job.model_validate_json(spec)
-        data = DataSpec.model_validate_json((study.plan / "data" / f"{job.dataset}.json").read_bytes())
+        data = DataSpec.model_validate_json(study.data_spec(job.dataset).read_bytes())
         gc.disable()  # importing torch makes many objects and no garbage
         from ensemblab.methods import method_class
         from ensemblab.training.job import run_job

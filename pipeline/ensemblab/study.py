@@ -51,6 +51,12 @@ class Study:
         """Checkpoints, locks and live run records. DVC never deletes or caches these."""
         return self.home / ".ensemblab"
 
+    def data_spec(self, dataset: str) -> Path:
+        return self.plan / "data" / f"{dataset}.json"
+
+    def job_spec(self, name: str) -> Path:
+        return self.plan / "jobs" / f"{name}.json"
+
     def data(self, dataset: str) -> Path:
         return self.root / "data" / dataset
 

@@ -11,10 +11,14 @@ from ensemblab.cli import deploy, parallel, studies, tracking
 from ensemblab.errors import TRACEBACK, plain_errors
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (studies.init, studies.check, parallel.run, parallel.sweep, tracking.ui, tracking.sync):
-    app.command()(command)
-for deployment in (deploy.export, deploy.predict):
-    app.command()(deployment)
+app.command()(studies.init)
+app.command()(studies.check)
+app.command()(parallel.run)
+app.command()(parallel.sweep)
+app.command()(tracking.ui)
+app.command()(tracking.sync)
+app.command()(deploy.export)
+app.command()(deploy.predict)
 
 
 def _print_version(asked: bool) -> None:

@@ -10,13 +10,12 @@ from typing import cast
 
 from ensemblab.config.catalog import ARCHITECTURES, SOURCES, TIMM
 from ensemblab.config.cell import Cell, narrow, overlay, resolve, wanted_methods
-from ensemblab.config.methods import METHODS, PLAIN
+from ensemblab.config.methods import FAMILIES, METHODS, PLAIN
 from ensemblab.config.params import FineTuning, Params
 from ensemblab.config.settings import Network
 from ensemblab.study import Study
 
 MAX_JOBS = 5_000
-FAMILIES = ("ine", "ste", "transfer")
 SAFE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,47}")
 SET_FOR_TIMM = re.compile("pretrained|checkpoint_path|num_classes|in_chans|model_name")
 

@@ -15,13 +15,14 @@ from ruamel.yaml.error import YAMLError
 from ruamel.yaml.events import AliasEvent
 
 from ensemblab.config.checks import problems
+from ensemblab.config.methods import FAMILIES
 from ensemblab.config.params import Params
 from ensemblab.errors import UserError
 from ensemblab.study import Study
 
 MAX_BYTES = 200_000
 # DVC expands dvc.yaml before any stage runs, so these can have no default.
-READ_BY_DVC = [f"{family}.{axis}" for family in ("ine", "ste", "transfer") for axis in ("datasets", "models")]
+READ_BY_DVC = [f"{family}.{axis}" for family in FAMILIES for axis in ("datasets", "models")]
 
 
 def load_params(study: Study) -> Params:

@@ -1,9 +1,10 @@
 """The register of methods: what each is called, where it runs, and what it is compared with."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 Family = Literal["ine", "ste", "transfer"]
+FAMILIES: tuple[Family, ...] = get_args(Family)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ensemblab.config.catalog import ARCHITECTURES, SOURCES, TIMM
 from ensemblab.config.cell import Cell, narrow, overlay, resolve, wanted_methods
-from ensemblab.config.methods import METHODS, MethodInfo, run_name
+from ensemblab.config.methods import FAMILIES, METHODS, MethodInfo, run_name
 from ensemblab.config.params import Dataset, FineTuning, OwnDataset, Params, Variant
 from ensemblab.config.settings import Distillation, Network, Penalty, Recipe, SteLayers
 from ensemblab.config.specs import Averaging, DataSpec, Job, Plan, Teacher
@@ -37,12 +37,11 @@ def make_plan(params: Params, study: Study) -> Plan:
 
 def write_plan(plan: Plan, study: Study) -> None:
     """A skipped job's spec is `null`: DVC's grids are always full, so its stage exists and does nothing."""
-    files = {"plan.json": plan.model_dump_json()}
-    files |= {f"data/{data.name}.json": data.model_dump_json(indent=1) for data in plan.datasets}
-    files |= {f"jobs/{job.name}.json": job.model_dump_json(indent=1) for job in plan.jobs}
-    files |= {f"jobs/{job.name}.json": "null" for job in plan.skipped}
-    for name, text in files.items():
-        path = study.plan / name
+    files = {study.plan / "plan.json": plan.model_dump_json()}
+    files |= {study.data_spec(data.name): data.model_dump_json(indent=1) for data in plan.datasets}
+    files |= {study.job_spec(job.name): job.model_dump_json(indent=1) for job in plan.jobs}
+    files |= {study.job_spec(job.name): "null" for job in plan.skipped}
+    for path, text in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(f"{text}\n".encode())
 
@@ -57,7 +56,7 @@ def read_plan(study: Study) -> Plan:
 
 def _jobs(params: Params, networks: Path) -> Iterator[Job]:
     digest = cache(_file_digest)
-    for family in ("ine", "ste", "transfer"):
+    for family in FAMILIES:
         grid = getattr(params, family)
         trained = [info for info in METHODS.values() if info.family == family and info.stage]
         for dataset, model in product(grid.datasets, grid.models):

@@ -45,6 +45,10 @@ class Data:
     test: Split
 
 
+def array_file(folder: Path, split: str, part: Literal["images", "labels"]) -> Path:
+    return folder / "arrays" / f"{split}_{part}.npy"
+
+
 def read_info(folder: Path) -> DataInfo:
     path = folder / "arrays" / "info.json"
     if not path.is_file():
@@ -58,10 +62,9 @@ def read_data(folder: Path) -> Data:
 
 def create_split(folder: Path, split: str, labels: NDArray[np.int64], shape: tuple[int, int, int]) -> NDArray[np.uint8]:
     """Save a split's labels, and return its memory-mapped images for the caller to fill."""
-    arrays = folder / "arrays"
-    arrays.mkdir(parents=True, exist_ok=True)
-    np.save(arrays / f"{split}_labels.npy", labels.astype(np.int64))
-    return np.lib.format.open_memmap(arrays / f"{split}_images.npy", "w+", np.uint8, (len(labels), *shape))
+    (folder / "arrays").mkdir(parents=True, exist_ok=True)
+    np.save(array_file(folder, split, "labels"), labels.astype(np.int64))
+    return np.lib.format.open_memmap(array_file(folder, split, "images"), "w+", np.uint8, (len(labels), *shape))
 
 
 def seal(folder: Path, classes: list[str]) -> DataInfo:
@@ -87,8 +90,8 @@ def seal(folder: Path, classes: list[str]) -> DataInfo:
 
 def _read_split(folder: Path, split: str) -> Split:
     # Copy-on-write, because torch will not wrap a read-only array. Nothing writes to it.
-    images = np.load(folder / "arrays" / f"{split}_images.npy", mmap_mode="c")
-    return Split(images, np.load(folder / "arrays" / f"{split}_labels.npy"))
+    images = np.load(array_file(folder, split, "images"), mmap_mode="c")
+    return Split(images, np.load(array_file(folder, split, "labels")))
 
 
 def _channel_statistics(images: NDArray[np.uint8]) -> tuple[list[float], list[float]]:

@@ -8,6 +8,7 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap
 
+from ensemblab.config.methods import FAMILIES
 from ensemblab.sources.survey import Survey
 
 PHOTO = 64  # pixels; ImageNet's features help little below this
@@ -40,7 +41,7 @@ def pick_recipe(default: str, path: Path, data: Survey, gpu: bool) -> tuple[str,
     params["title"] = f"Ensembles on {name}"
     params["models"] = {model: settings}
     params["ine"]["alpha"] = 0.8
-    for section in ("ine", "ste", "transfer"):
+    for section in FAMILIES:
         params[section]["datasets"], params[section]["models"] = [], [model] * (section == family)
     _use_only(params, name, own, [family])
     words = [
@@ -64,7 +65,7 @@ def swap_data(preset: str, path: Path, data: Survey) -> tuple[str, list[str]]:
     params["overrides"] = [entry for entry in params["overrides"] if entry.get("dataset", first) == first]
     for entry in params["overrides"]:
         entry.pop("dataset", None)
-    _use_only(params, name, own, [family for family in ("ine", "ste", "transfer") if params[family]["datasets"]])
+    _use_only(params, name, own, [family for family in FAMILIES if params[family]["datasets"]])
     words = [f"The preset's recipe for {first}, on {data.train_images:,} images in {data.classes} classes."]
     return _dump(params, words), words
 

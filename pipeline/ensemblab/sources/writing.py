@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import track
 
-from ensemblab.data.store import SPLITS, create_split
+from ensemblab.data.store import SPLITS, array_file, create_split
 from ensemblab.errors import UserError
 from ensemblab.sources.listing import Indices, Listing, Pixels, Shape
 
@@ -42,8 +42,8 @@ def write_images(folder: Path, listing: Listing, stored: Mapping[str, Indices]) 
 
 def drop_rows(folder: Path, split: str, keep: NDArray[np.bool_]) -> None:
     """Write a split again with only the rows of `keep`."""
-    old = (folder / "arrays" / f"{split}_images.npy").rename(folder / "arrays" / "old.part")
-    source, labels = np.load(old, mmap_mode="r"), np.load(folder / "arrays" / f"{split}_labels.npy")
+    old = array_file(folder, split, "images").rename(folder / "arrays" / "old.part")
+    source, labels = np.load(old, mmap_mode="r"), np.load(array_file(folder, split, "labels"))
     _require_space(folder, int(keep.sum()), source.shape[1:])
     target = _reserve(folder, split, labels[keep], source.shape[1:])
     for row, kept in enumerate(np.flatnonzero(keep)):
@@ -65,6 +65,6 @@ def _reserve(folder: Path, split: str, labels: NDArray[np.int64], shape: Shape) 
     """Claim the blocks now. If the disk filled up under a memory map, the process would die of SIGBUS."""
     images = create_split(folder, split, labels, shape)
     if hasattr(os, "posix_fallocate"):
-        with (folder / "arrays" / f"{split}_images.npy").open("rb+") as file:
+        with array_file(folder, split, "images").open("rb+") as file:
             os.posix_fallocate(file.fileno(), 0, os.fstat(file.fileno()).st_size)
     return np.asarray(images)

@@ -9,6 +9,7 @@ from ensemblab.analysis.curves import Curve, Histories, own_runs, predictor_curv
 from ensemblab.analysis.findings import Findings
 from ensemblab.config.methods import METHODS
 from ensemblab.report.figures.canvas import GREY, Chart, band, bands_caption, colour, legend, over_epochs, panels
+from ensemblab.report.names import for_family
 
 
 def heldout_name(arm: Arm) -> str:
@@ -43,12 +44,9 @@ def training_charts(findings: Findings) -> Iterator[Chart]:
         caption = bands_caption(len(findings.plan.seeds))
         caption += " A student branches off its teacher." * any(arm.job.teacher for arm in arms)
         caption += " Held-out curves follow SWA's average once it starts." * any(arm.job.swa for arm in arms)
-        caption += " FGE's held-out accuracy is its ensemble's, and its NLL one network's." * any(
-            a.job.fge for a in arms
-        )
-        name = "training" if family == "ine" else f"{family}_training"
-        title = "Training curves" + {"ste": ", STE layers", "transfer": ", transfer learning"}.get(family, "")
-        yield Chart(name, title, caption, figure, arms)
+        if any(arm.job.fge for arm in arms):
+            caption += " FGE's held-out accuracy is its ensemble's, and its NLL one network's."
+        yield Chart(*for_family(family, "training", "Training curves"), caption, figure, arms)
 
 
 def _draw(axes: Axes, histories: Histories, arms: Sequence[Arm], metric: str) -> None:

@@ -27,8 +27,7 @@ def accuracy_tables(findings: Findings) -> Iterator[Table]:
             title, rows = "Transfer learning: test accuracy (%)", blocks(arms, [_accuracy])
             yield Table("transfer", title, caption, [METHOD, *map(Column, datasets)], rows, "Model")
         else:
-            name = "accuracy" if family == "ine" else family
-            yield Table(name, "Test accuracy (%)", caption, *grid(arms, _accuracy), "Section")
+            yield Table("accuracy", "Test accuracy (%)", caption, *grid(arms, _accuracy), "Section")
 
 
 def _budgets(arms: Sequence[Arm], seeds: int) -> str:

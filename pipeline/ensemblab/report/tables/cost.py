@@ -5,6 +5,7 @@ from functools import partial
 
 from ensemblab.analysis.arms import Arm, by_setting
 from ensemblab.analysis.findings import Findings
+from ensemblab.report.names import for_family
 from ensemblab.report.notes import machine
 from ensemblab.report.tables.model import (
     METHOD,
@@ -35,8 +36,7 @@ def cost_tables(findings: Findings) -> Iterator[Table]:
             f"{over_seeds(len(findings.plan.seeds))} In brackets, the overhead over the first row. A teacher's time "
             f"is charged to each method that uses it, and evaluation to none. Measured on: {'; '.join(machines)}."
         )
-        name = "time" if family == "ine" else f"{family}_time"
-        title = "Training time (s)" + {"ste": ", STE layers", "transfer": ", transfer learning"}.get(family, "")
+        name, title = for_family(family, "time", "Training time (s)")
         yield Table(name, title, caption, *grid(arms, partial(_time, among=arms)), "Section", timed=True)
     yield Table(
         "parameters",

@@ -44,9 +44,8 @@ def _accuracy(findings: Findings) -> Table:
     arms = [arm for arm in findings.arms if published_accuracy(arm)]
     caption = (
         f"Ours: {over_seeds(len(findings.plan.seeds))} Published: Li et al., ACM TIST 12(5), 2021. "
-        "Their Table 3 copies "
-        "its SGD, SWA and FGE rows from earlier papers, where SGD had fewer epochs than INE has; their Table 5 gives "
-        "no budget. Recipes differ too, so this table places our numbers, and tests nothing."
+        "Their Table 3 copies its SGD, SWA and FGE rows from earlier papers, where SGD had fewer epochs than INE has; "
+        "their Table 5 gives no budget. Recipes differ too, so this table places our numbers, and tests nothing."
     )
     held_out = dict.fromkeys(a.setting.dataset_label for a in arms if a.info.family == "ine" and a.has("val_accuracy"))
     if held_out:
