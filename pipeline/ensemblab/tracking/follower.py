@@ -50,7 +50,7 @@ def following(study: Study, command: int | None = None) -> Iterator[None]:
     def watch() -> None:
         while not over.wait(POLL):
             if _report(trouble):
-                return None
+                return
         # A mirror that was running already keeps up. A new one may still be loading.
         deadline = time.monotonic() + PATIENCE
         while not _report(trouble) and first and _backlog(study):

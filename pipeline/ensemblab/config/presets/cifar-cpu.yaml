@@ -16,7 +16,7 @@ own_datasets: {}
 models:
   cnn:
     arch: small-cnn
-    args: {width: 24}
+    args: {width: 16}
     epochs: 30
     lr: 0.1
     momentum: 0.9
