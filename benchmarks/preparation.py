@@ -1,4 +1,6 @@
-"""Time the preparation of a folder of photos, and of ten times as many. The target is at most twelve times as long.
+"""Prepare a folder of photos and train on it, and the same for ten times as many.
+
+Preparation should take at most twelve times as long, and training's memory should stay flat.
 
     python benchmarks/preparation.py [--images 1000] [--side 480] [--repeats 3]
 
@@ -8,20 +10,27 @@ The photos are synthetic JPEGs. Start-up is not timed, since a fixed cost would 
 import argparse
 import contextlib
 import io
+import multiprocessing
 import os
 import statistics
 import sys
 import time
 import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import psutil
 from PIL import Image
 
-from ensemblab.config.specs import DataSpec
+from ensemblab.config.settings import Network, Recipe
+from ensemblab.config.specs import DataSpec, Job
+from ensemblab.data.store import read_data
+from ensemblab.execution.estimate import untrained
 from ensemblab.sources.prepare import prepare
 from ensemblab.study import Study
+from ensemblab.training.device import set_up
 
 CLASSES = 10
 TARGET = 12
@@ -52,6 +61,19 @@ def peak_megabytes(photos: Path) -> float:
     return peak / 1e6
 
 
+def training_megabytes(photos: Path) -> float:
+    """The most that an epoch holds, apart from the page cache. For a process of its own, on Linux."""
+    with TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        study, samples = Study.at(Path(folder)), []
+        prepare(DataSpec(name="photos", path=str(photos)), study)
+        network, recipe = Network(resize=32), Recipe(epochs=1)
+        job = Job(method="sgd", code="sgd:Sgd", dataset="photos", model="cnn", seed=1, network=network, recipe=recipe)
+        trainer = untrained(job, read_data(study.data("photos")), set_up(), study.root, study.networks)
+        trainer.on_step = lambda: samples.append(psutil.Process().memory_info())
+        list(trainer.epochs())
+    return max(memory.rss - memory.shared for memory in samples) / 1e6
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--images", type=int, default=1000, help="the smaller count")
@@ -65,7 +87,9 @@ def main() -> None:
             write_photos(Path(folder), count, options.side)
             peak = peak_megabytes(Path(folder))  # also warms the page cache
             medians.append(statistics.median(seconds(Path(folder)) for _ in range(options.repeats)))
-        print(f"{count:>9,} images  {medians[-1]:7.2f} s  {count / medians[-1]:7,.0f} a second  {peak:5.0f} MB")
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                training = fresh.submit(training_megabytes, Path(folder)).result()
+        print(f"{count:>9,} images: prepared in {medians[-1]:.2f} s and {peak:.0f} MB, trained in {training:.0f} MB")
     ratio = medians[1] / medians[0]
     print(f"Ten times the images took {ratio:.1f} times as long; the target is at most {TARGET}.")
     sys.exit(ratio > TARGET)
