@@ -92,5 +92,6 @@ def test_a_method_is_added_by_one_file_its_registration_and_its_stage(tmp_path):
         path.write_text(path.read_text(encoding="utf-8").replace(old, new), encoding="utf-8")
     run(study, "dvc", "repro", ENSEMBLAB_MIRROR="off")
     assert "Label smoothing" in (study.reports / "tables" / "differences.md").read_text(encoding="utf-8")
+    assert "toy/cnn/smoothed" in run(study, "ensemblab", "check").stdout
     plain, smoothed = (read_run(study.run(f"toy/cnn/{name}/seed1")) for name in ("sgd", "smoothed"))
     assert plain.outcome.weights != smoothed.outcome.weights

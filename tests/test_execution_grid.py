@@ -158,6 +158,26 @@ def test_own_data_must_be_where_a_copy_of_the_study_finds_it(study, tmp_path):
         take_snapshot(study, tmp_path)
 
 
+def test_a_folder_that_git_tracks_only_in_part_is_refused(study, tmp_path):
+    (study.root / "photos").mkdir()
+    (study.root / "photos/old.png").touch()
+    run(study, "git", "add", "photos")
+    (study.root / "photos/new.png").touch()
+    edit_params(study, own_datasets__toy__path="photos")
+    with pytest.raises(UserError, match="may lack photos"):
+        check_own_data(take_snapshot(study, tmp_path), points(study, "ine.heads=1,2"))
+
+
+def test_a_point_opens_again_where_git_ignores_the_reports(study, tmp_path):
+    (study.root / ".git/info/exclude").write_text("reports/")
+    snapshot, [point, _] = take_snapshot(study, tmp_path), points(study, "ine.heads=1,2")
+    with open_experiment(snapshot, point, tmp_path) as experiment:
+        (experiment.pipeline.study.root / "dvc.lock").write_text("schema: '2.0'\nstages: {}\n")
+        experiment.save("message")
+    with open_experiment(snapshot, point, tmp_path) as experiment:
+        assert (experiment.pipeline.study.root / "dvc.lock").exists()
+
+
 def test_a_study_in_a_subfolder_of_its_repository_can_be_swept(study, tmp_path):
     shutil.rmtree(study.root / ".git")
     outer = Study.at(tmp_path / "outer")

@@ -125,6 +125,20 @@ def test_a_result_is_not_kept_if_its_input_changed_while_it_ran(tmp_path, edit):
     assert cache_of(study) == {}
 
 
+def test_opening_the_source_in_an_editor_costs_no_result(tmp_path):
+    files = " ".join(f"stages/{name}" for name in (".plan.py.swp", "plan.py~", ".#plan.py", "#plan.py#"))
+    study = stub_study(tmp_path, stage("a", f"touch a {files}", "stages"))
+    assert run_stages(study, Resources(jobs=1)).states == {"a": "ran"}
+
+
+def test_a_stage_whose_files_cannot_be_read_stops_no_other(tmp_path):
+    study = stub_study(tmp_path, stage("a", "touch a", "networks") | stage("b", "touch b"))
+    (study.networks / "dangling").symlink_to("nowhere")
+    course = run_stages(study, Resources(jobs=1))
+    assert course.states == {"a": "failed", "b": "ran"}
+    assert "dangling" in course.errors["a"]
+
+
 def test_a_warm_worker_runs_the_studys_source_as_it_is_when_the_stage_starts(tmp_path, monkeypatch):
     probe = """
 import json, os, sys

@@ -1,6 +1,8 @@
 """A real study, trained in parallel, on a cluster that loses a worker, and handed to a colleague."""
 
+import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -151,6 +153,19 @@ def test_a_worker_that_cannot_see_the_study_is_refused_at_the_start(two_workers,
     elsewhere = tmp_path.relative_to(tmp_path.parent)  # the workers' folder has nothing of this name
     with pytest.raises(UserError, match="cannot read and write"), ExitStack() as stack:
         stack.enter_context(open_pool(Study(elsewhere, elsewhere), Resources(scheduler=two_workers[0]), print))
+
+
+def test_a_scheduler_that_hangs_ends_the_run(two_workers, tmp_path, monkeypatch):
+    scheduler = next(iter(two_workers[1].values()))
+    with open_pool(Study.at(tmp_path), Resources(scheduler=two_workers[0]), print) as pool:
+        with monkeypatch.context() as patch, ExitStack() as stack:
+            patch.setattr("ensemblab.execution.cluster.SILENCE_SECONDS", 0.5)
+            stack.callback(scheduler.send_signal, signal.SIGCONT)
+            scheduler.send_signal(signal.SIGSTOP)
+            os.waitpid(scheduler.pid, os.WUNTRACED)
+            with pytest.raises(UserError, match="gone or silent"):
+                pool.census()
+        assert len(pool.slots) == 2
 
 
 def test_the_job_of_a_killed_worker_resumes_on_another_with_the_same_result(two_workers, fresh, serial):

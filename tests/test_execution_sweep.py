@@ -133,6 +133,21 @@ def test_the_printed_command_adopts_the_winner_with_its_results(swept, copied):
     assert "stages.report" not in output
 
 
+def test_a_second_grid_leaves_the_results_alone_and_replaces_the_ranks_and_the_committed_table(swept, copied):
+    run(copied, *shlex.split(swept.output.splitlines()[-1]))
+    run(copied, "ensemblab", "sweep", "ine.heads=1,2", "-j", "1")
+    run(copied, "git", "add", "--all")
+    run(copied, "git", "-c", "user.name=A", "-c", "user.email=a@localhost", "commit", "--message", "A sweep")
+    before = workspace(copied)
+    assert {"dvc.lock", "runs.csv", "logits.safetensors"} <= {path.name for path in before}
+    output = run(copied, "ensemblab", "sweep", "ine.heads=4,8", "-j", "1").stdout
+    assert workspace(copied) == before
+    points = [run.data for run in mlflow_runs(copied)[1] if run.data.tags["method"] == "sweep_point"]
+    assert sorted(point.params["ine.heads"] for point in points if point.tags["rank"] != "none") == ["4", "8"]
+    run(copied, *shlex.split(output.splitlines()[-1]))
+    assert sorted(row["ine.heads"] for row in table(copied)) == ["4", "8"]
+
+
 def test_a_failed_point_is_shown_and_stops_no_other_and_cached_runs_reach_mlflow(copied):
     done = run(
         copied, "ensemblab", "sweep", "ine.lr=1e6,0.05", "ine.heads=2", "--name", "rates", "-j", "1", check=False

@@ -220,6 +220,17 @@ def test_a_weights_file_fills_the_body_and_brings_the_backbones_normalisation(co
         trainer_of(study, job_of(prepared(study), "l2"), tmp_path)
 
 
+def test_a_job_refuses_a_network_that_was_edited_after_the_plan(copied):
+    study, _ = copied
+    source = "from ensemblab import build_model\ndef net(classes): return build_model('small-cnn', classes, width={})"
+    (study.networks / "late.py").write_text(source.format(2))
+    edit_params(study, models__cnn={"arch": "late:net", "epochs": 5})
+    plan = prepared(study)
+    (study.networks / "late.py").write_text(source.format(4))
+    with pytest.raises(UserError, match="networks/ has changed since the plan"):
+        train(study, plan, job_of(plan, "sgd"))
+
+
 def test_activation_maps_average_to_each_heads_logit_without_its_bias(trained, tmp_path):
     study, plan = trained
     trainer = trainer_of(study, job_of(plan, "ine_l2sp"), tmp_path)

@@ -2,12 +2,14 @@
 
 import os
 import signal
+import sys
 from typing import Annotated
 
 import typer
 
 from ensemblab import __version__
 from ensemblab.cli import deploy, parallel, studies, tracking
+from ensemblab.cli.own_code import defer_to_study
 from ensemblab.errors import TRACEBACK, plain_errors
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -42,4 +44,5 @@ def options(
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with plain_errors():
+        defer_to_study(sys.argv[1:])
         app()

@@ -1,8 +1,6 @@
 """From valid parameters to one spec for each job, and the files that hold them."""
 
-import hashlib
 from collections.abc import Iterator
-from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -10,6 +8,7 @@ from typing import Any
 from ensemblab.config.catalog import ARCHITECTURES, SOURCES, TIMM
 from ensemblab.config.cell import Cell, narrow, overlay, resolve, wanted_methods
 from ensemblab.config.methods import FAMILIES, METHODS, MethodInfo, run_name
+from ensemblab.config.own_networks import network_hash
 from ensemblab.config.params import Dataset, FineTuning, OwnDataset, Params, Variant
 from ensemblab.config.settings import Distillation, Network, Penalty, Recipe, SteLayers
 from ensemblab.config.specs import Averaging, DataSpec, Job, Plan, Teacher
@@ -55,14 +54,13 @@ def read_plan(study: Study) -> Plan:
 
 
 def _jobs(params: Params, networks: Path) -> Iterator[Job]:
-    digest = cache(_file_digest)
     for family in FAMILIES:
         grid = getattr(params, family)
         trained = [info for info in METHODS.values() if info.family == family and info.stage]
         for dataset, model in product(grid.datasets, grid.models):
             cell = resolve(params, dataset, model)
             network = _network(cell, pretrained=family == "transfer")
-            files = "".join(f"{path.name}:{digest(path)}" for path in _own_files(network, networks))
+            digest = network_hash(network, networks)
             for seed, info in product(params.seeds, trained):
                 variants = {"": Variant(), **grid.variants} if info.has_variants else {"": Variant()}
                 for name, variant in variants.items():
@@ -74,7 +72,7 @@ def _jobs(params: Params, networks: Path) -> Iterator[Job]:
                         model=model,
                         seed=seed,
                         network=network,
-                        network_hash=hashlib.sha256(files.encode()).hexdigest() if files else None,
+                        network_hash=digest,
                         precision=params.precision,
                         deterministic=params.deterministic,
                         **_method_settings(info, cell, variant, seed),
@@ -123,17 +121,6 @@ def _network(cell: Cell, pretrained: bool) -> Network:
     if weights is None and pretrained and cell.settings.arch.startswith(TIMM):
         weights = "pretrained"
     return narrow(cell.settings, Network, weights=None if weights == "random" else weights)
-
-
-def _own_files(network: Network, networks: Path) -> list[Path]:
-    """A user's module may import its neighbours, so all the Python under networks/ counts."""
-    files = sorted(networks.rglob("*.py")) if ":" in network.arch else []
-    return files if network.weights in (None, "pretrained") else [*files, networks / str(network.weights)]
-
-
-def _file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _labels(params: Params, jobs: list[Job]) -> dict[str, str]:

@@ -31,6 +31,7 @@ from ensemblab.study import Study
 
 LOOPBACK = "127.0.0.1"
 CENSUS_SECONDS = 2.0
+SILENCE_SECONDS = 60.0  # after which a scheduler counts as gone
 REST_SECONDS = 10.0  # for a worker that lost a stage: it is probably closing, and would lose the next at once
 # No status, or the ways in which a process ends on SIGTERM: its node is being taken away.
 PREEMPTED = (None, 130, 128 + signal.SIGTERM, -signal.SIGTERM)
@@ -71,6 +72,7 @@ class Pool:
     _refused: set[str] = field(default_factory=set)
     _wake: SimpleQueue[object] = field(default_factory=SimpleQueue)
     _counted: float = 0.0
+    _started: bool = False
     _present: set[str] = field(default_factory=set)
 
     @property
@@ -99,8 +101,7 @@ class Pool:
         with suppress(Empty):
             self._wake.get(timeout=timeout)
         if time.monotonic() - self._counted > CENSUS_SECONDS:
-            for refusal in self.census():
-                self.say(f"warning: {refusal} It gets no work.")
+            self.census()
         ended = []
         for address, slot in list(self.slots.items()):
             if slot.future and (slot.future.done() or address not in self._present):
@@ -114,18 +115,15 @@ class Pool:
                 del self.slots[address]
         return ended
 
-    def census(self) -> list[str]:
-        """Admit the workers that are new. Returns the reason for each one refused."""
+    def census(self) -> None:
+        """Admit new workers. An unfit one among the first refuses the cluster, and a later one is left idle."""
         try:
-            self._present = set(self.client.nthreads())
+            self._present = set(self.client.nthreads(callback_timeout=SILENCE_SECONDS))
         except (OSError, RuntimeError, AttributeError) as error:  # the last from a client that has closed itself
-            raise UserError("The Dask scheduler is gone. Start it and run the same command again.") from error
+            raise UserError("The Dask scheduler is gone or silent. Start it and run the same command again.") from error
         self._counted = time.monotonic()
         new = sorted(self._present - self.slots.keys() - self._refused)
-        if not new:
-            return []
-        device = os.environ.get("ENSEMBLAB_DEVICE")
-        found = self.client.run(worker.inspect, str(self.token), device, workers=new, on_error="return")
+        found = self._ask(new, worker.inspect, str(self.token), os.environ.get("ENSEMBLAB_DEVICE"))
         ours, refusals = worker.versions(), []
         for address, inspection in found.items():
             if isinstance(inspection, OSError):  # it left meanwhile; the next census will tell
@@ -136,13 +134,24 @@ class Pool:
             else:
                 machine = inspection.machine
                 self.slots[address] = Slot(machine, next_gpu(machine, [slot.gpu for slot in self._on(machine)]))
-        return refusals
+        if refusals and not self._started:
+            raise UserError("\n  ".join(["This cluster cannot run the study:", *refusals]))
+        self._started = self._started or bool(self.slots)
+        for refusal in refusals:
+            self.say(f"warning: {refusal} It gets no work.")
 
     def stop(self) -> None:
         """Ask every stage to end. `collect` still reports them."""
-        if self.slots and self.client.status == "running":
+        if self.client.status == "running":
+            self._ask(list(self.slots), worker.stop, self.token.name)
+
+    def _ask(self, workers: list[str], question: Callable[..., Any], *arguments: object) -> dict[str, Any]:
+        """Each worker's answer or exception. There are none from a cluster that is silent."""
+        if workers:
             with suppress(OSError):
-                self.client.run(worker.stop, self.token.name, workers=list(self.slots), on_error="ignore")
+                options: dict[str, Any] = {"on_error": "return", "callback_timeout": SILENCE_SECONDS}
+                return dict(self.client.run(question, *arguments, workers=workers, **options))
+        return {}
 
     def _on(self, machine: Machine) -> list[Slot]:
         return [slot for slot in self.slots.values() if slot.machine == machine]
@@ -180,7 +189,6 @@ def _fault(inspection: worker.Inspection | Exception, ours: dict[str, str], toke
 
 @contextmanager
 def open_pool(study: Study, asked: Resources, say: Callable[[str], None]) -> Iterator[Pool]:
-    """Refuses a cluster with an unfit worker. One that joins later is only left idle."""
     token = study.state / "drivers" / f"ensemblab-{uuid.uuid4().hex}"
     with ExitStack() as stack:
         client = stack.enter_context(_connect(asked.scheduler) if asked.scheduler else _local_client(asked))
@@ -188,8 +196,7 @@ def open_pool(study: Study, asked: Resources, say: Callable[[str], None]) -> Ite
         token.touch()
         stack.callback(token.unlink, missing_ok=True)
         pool = Pool(client, token, asked, say)
-        if refusals := pool.census():
-            raise UserError("\n  ".join(["This cluster cannot run the study:", *refusals]))
+        pool.census()
         stack.callback(pool.stop)
         yield pool
 

@@ -112,7 +112,7 @@ class Driver:
     def _begin(self, step: Step) -> None:
         try:
             begun = step.course.pipeline.begin(step.name)
-        except UserError as error:
+        except (UserError, OSError) as error:
             return self._fail(step, str(error))
         if not isinstance(begun, Work):
             return self._settle(step, begun)
@@ -146,7 +146,7 @@ class Driver:
         if status == 0:
             try:
                 step.course.pipeline.finish(step.name, step.work)
-            except UserError as error:
+            except (UserError, OSError) as error:
                 return self._fail(step, str(error))
             for line in _last_lines(step.log, 200):
                 if line.startswith("warning:"):

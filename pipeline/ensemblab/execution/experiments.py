@@ -8,63 +8,22 @@ import hashlib
 import os
 import re
 import shutil
-import subprocess
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from dvc.repo.experiments.refs import EXPS_NAMESPACE, ExpRefInfo
 
 from ensemblab.errors import UserError
+from ensemblab.execution.git import Git
 from ensemblab.execution.grid import Point
 from ensemblab.execution.pipeline import Pipeline, open_pipeline
-from ensemblab.execution.repository import WITHOUT_GIT, inside, open_repository
+from ensemblab.execution.repository import Sharing, inside, open_repository
 from ensemblab.study import Study
 
 SOURCE = ("dvc.yaml", "stages", "pipeline", "networks")
-RESULTS = ("dvc.lock", "reports", ":(exclude)reports/sweeps")
-STAND_IN = {
-    f"GIT_{role}_{key}": value
-    for role in ("AUTHOR", "COMMITTER")
-    for key, value in (("NAME", "ensemblab"), ("EMAIL", "ensemblab@localhost"))
-}
-
-
-@dataclass(frozen=True)
-class Git:
-    """Runs git in `folder`, with `variables` on top of the environment."""
-
-    folder: Path
-    variables: dict[str, str]
-
-    def __call__(self, *arguments: str, feed: str = "") -> str:
-        done = subprocess.run(
-            ["git", *arguments],
-            cwd=self.folder,
-            env={**os.environ, **self.variables},
-            input=os.fsencode(feed),
-            capture_output=True,
-            start_new_session=True,  # out of Ctrl-C's reach
-            check=False,
-        )
-        if done.returncode:
-            raise UserError(f"git {arguments[0]} failed: {os.fsdecode(done.stderr).strip()}")
-        return os.fsdecode(done.stdout).removesuffix("\n")
-
-    def tree(self, wanted: Callable[[PurePosixPath], bool]) -> str:
-        """The tree of the tracked files as they are now, and of the `wanted` ones among the untracked."""
-        self("add", "--update")
-        untracked = self("ls-files", "-z", "--others", "--exclude-standard").split("\0")[:-1]
-        self(
-            "update-index",
-            "--add",
-            "-z",
-            "--stdin",
-            feed="".join(f"{p}\0" for p in untracked if wanted(PurePosixPath(p))),
-        )
-        return self("write-tree")
+RESULTS = ("dvc.lock", "reports")
 
 
 @dataclass(frozen=True)
@@ -78,7 +37,7 @@ class Snapshot:
     tree: str
     source: str
     files: frozenset[PurePosixPath]
-    config: dict[str, Any]
+    sharing: Sharing
 
     def name(self, point: Point) -> str:
         """The same for the same parameters and source, so that a second sweep finds the first one's experiment."""
@@ -116,9 +75,9 @@ def check_own_data(snapshot: Snapshot, points: Sequence[Point]) -> None:
     paths = {PurePosixPath(data.path): data.name for point in points for data in point.plan.datasets if data.path}
     for path, name in paths.items():
         in_dvc = any(PurePosixPath(f"{folder}.dvc") in snapshot.files for folder in (path, *path.parents))
-        if not (path.is_absolute() or in_dvc or any(file.is_relative_to(path) for file in snapshot.files)):
+        if not (path.is_absolute() or in_dvc or path in snapshot.files):
             raise UserError(
-                f"own_datasets.{name}.path: an experiment runs in a copy of the study, which would lack {path}. "
+                f"own_datasets.{name}.path: an experiment runs in a copy of the study, which may lack {path}. "
                 "Write the path in full, from /, or track it with `dvc add`."
             )
 
@@ -138,11 +97,7 @@ class Experiment:
         tree = self.git.tree(lambda path: any(map(path.is_relative_to, kept)))
         ref = str(ExpRefInfo(self.baseline, self.name))
         if ref not in self.earlier or self.git("rev-parse", f"{ref}^{{tree}}") != tree:
-            self.git(
-                "update-ref",
-                ref,
-                _with_identity(self.git)("commit-tree", "--no-gpg-sign", tree, "-p", self.baseline, feed=message),
-            )
+            _point_at(self.git, ref, tree, self.baseline, message)
         for other in set(self.earlier) - {ref}:  # it moves to the current commit, since DVC needs names to be unique
             self.git("update-ref", "-d", other)
 
@@ -160,35 +115,43 @@ def open_experiment(snapshot: Snapshot, point: Point, scratch: Path) -> Iterator
         git("read-tree", snapshot.tree)
         earlier = git("for-each-ref", "--format=%(refname)", f"{EXPS_NAMESPACE}/*/*/{name}").split()
         if earlier:
-            git("restore", "--staged", "--source", earlier[0], "--", *RESULTS)
+            kept = git("ls-tree", "--name-only", earlier[0], *RESULTS).split()  # git may be ignoring reports/
+            git("restore", "--staged", "--source", earlier[0], "--", *kept, ":(exclude)reports/sweeps")
         Git(top, git.variables)("checkout-index", "--all")
         (root / "params.yaml").write_text(point.params, encoding="utf-8")
         (root / ".dvc").mkdir(exist_ok=True)
         for config in (".dvc/config", ".dvc/config.local"):
             if (home.root / config).exists():
                 shutil.copy(home.root / config, root / config)
-        with open_pipeline(Study(root, home.home), snapshot.config) as pipeline:
+        with open_pipeline(Study(root, home.home), snapshot.sharing) as pipeline:
             pipeline.check_out()
             yield Experiment(name, pipeline, snapshot.baseline, earlier, git)
     finally:
         shutil.rmtree(top, ignore_errors=True)
 
 
-def _shared_cache(study: Study) -> dict[str, Any]:
-    """DVC's settings for a copy. It links to the study's cache, so a point takes no room for what it shares."""
+def carry_report(snapshot: Snapshot, experiments: Sequence[str], files: Sequence[Path], scratch: Path) -> None:
+    """Where git tracks an earlier sweep's table, `dvc exp apply` would bring that back in place of these files."""
+    root = snapshot.study.root
+    tracked = [str(file) for file in files if PurePosixPath(file.relative_to(root)) in snapshot.files]
+    git = Git(root, {"GIT_INDEX_FILE": str(scratch / "carried.index")})
+    for name in experiments if tracked else ():
+        ref = str(ExpRefInfo(snapshot.baseline, name))
+        git("read-tree", ref)
+        git("update-index", "--", *tracked)
+        if (tree := git("write-tree")) != git("rev-parse", f"{ref}^{{tree}}"):
+            _point_at(git, ref, tree, snapshot.baseline, git("show", "--no-patch", "--format=%B", ref))
+
+
+def _point_at(git: Git, ref: str, tree: str, parent: str, message: str) -> None:
+    git("update-ref", ref, git.with_identity()("commit-tree", "--no-gpg-sign", tree, "-p", parent, feed=message))
+
+
+def _shared_cache(study: Study) -> Sharing:
     with open_repository(study.root) as repo, inside(study.root):
         for stage in repo.index.stages:
             if stage.is_data_source and (changed := [out for out in stage.outs if out.exists and out.changed()]):
                 raise UserError(
                     f"{changed[0]} has changed since `dvc add`, and a sweep would use the old one. Add it again."
                 )
-        return {**WITHOUT_GIT, "cache": {"dir": repo.cache.local_cache_dir, "type": "reflink,hardlink,copy"}}
-
-
-def _with_identity(git: Git) -> Git:
-    try:
-        git("var", "GIT_AUTHOR_IDENT")
-        git("var", "GIT_COMMITTER_IDENT")
-    except UserError:
-        return Git(git.folder, git.variables | STAND_IN)
-    return git
+        return Sharing(repo.cache.local_cache_dir, str(Path(repo.site_cache_dir) / "sweeps"))

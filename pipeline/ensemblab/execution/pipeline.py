@@ -20,7 +20,7 @@ from dvc.stage.run import _enforce_cmd_list, _make_cmd, get_executable
 from dvc_data.hashfile.utils import get_mtime_and_size
 
 from ensemblab.errors import UserError
-from ensemblab.execution.repository import inside, open_repository, stages_in_order
+from ensemblab.execution.repository import Sharing, inside, open_repository, stages_in_order
 from ensemblab.results.handover import release
 from ensemblab.study import Study
 
@@ -117,9 +117,9 @@ class Pipeline:
 
 
 @contextmanager
-def open_pipeline(study: Study, config: dict[str, Any] | None = None) -> Iterator[Pipeline]:
+def open_pipeline(study: Study, sharing: Sharing | None = None) -> Iterator[Pipeline]:
     """Holds DVC's lock throughout, and writes dvc.lock however the block ends."""
-    with open_repository(study.root, config) as repo, ExitStack() as stack:
+    with open_repository(study.root, sharing) as repo, ExitStack() as stack:
         try:
             stack.enter_context(lock_repo(repo))
             # `dvc repro` lets go of that lock while a command runs, and keeps only this one.

@@ -1,10 +1,10 @@
 """Make a study that carries its own copy of the code, ready for `dvc repro` and `dvc exp run`."""
 
 import shutil
-import subprocess
 from pathlib import Path
 
 from ensemblab.errors import UserError
+from ensemblab.execution.git import Git
 
 PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel has the template inside the package. In a checkout, the repository's root is the template.
@@ -30,20 +30,10 @@ def create_study(folder: Path, params: str) -> None:
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(TEMPLATE / name, folder / name)
     (folder / "params.yaml").write_text(params, encoding="utf-8")
-    _commit(folder)
-
-
-def _commit(folder: Path) -> None:
-    """DVC experiments branch from a commit. Where the user has no git identity, this one is ensemblab's."""
-
-    def git(*arguments: str) -> subprocess.CompletedProcess[str]:
-        return subprocess.run(["git", *arguments], cwd=folder, capture_output=True, text=True, check=False)
-
-    git("init", "--quiet")
-    stand_ins = {"user.name": "ensemblab", "user.email": "ensemblab@localhost"}
-    identity = [
-        f for key, value in stand_ins.items() if git("config", key).returncode for f in ("-c", f"{key}={value}")
-    ]
-    for step in (["add", "--all"], [*identity, "commit", "--quiet", "--message", "Start the study"]):
-        if (done := git(*step)).returncode:
-            raise UserError(f"The study is in {folder}, but git could not commit it: {done.stderr.strip()}")
+    git = Git(folder, {})
+    try:
+        git("init", "--quiet")
+        git("add", "--all")
+        git.with_identity()("commit", "--quiet", "--message", "Start the study")  # experiments branch from a commit
+    except UserError as error:
+        raise UserError(f"The study is in {folder}, but is not committed: {error}") from error

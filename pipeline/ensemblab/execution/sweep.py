@@ -13,7 +13,14 @@ from ensemblab.errors import UserError, warn
 from ensemblab.execution.cluster import open_pool
 from ensemblab.execution.display import open_display
 from ensemblab.execution.driver import Course, Driver, stop_requests, summary
-from ensemblab.execution.experiments import Experiment, Snapshot, check_own_data, open_experiment, take_snapshot
+from ensemblab.execution.experiments import (
+    Experiment,
+    Snapshot,
+    carry_report,
+    check_own_data,
+    open_experiment,
+    take_snapshot,
+)
 from ensemblab.execution.grid import Point, affected_jobs, make_points, parse_axes, why_incomparable
 from ensemblab.execution.placement import Resources
 from ensemblab.execution.ranking import NO_VALIDATION, Ranking, Tried, rank
@@ -40,10 +47,11 @@ def sweep_study(study: Study, arguments: Sequence[str], asked: Resources, name: 
         with following(study):
             ranking = rank(_run_points(snapshot, points, scratch, asked, mirror))
 
-    from ensemblab.execution.sweep_report import describe, write_sweep  # Matplotlib is slow to import
+        from ensemblab.execution.sweep_report import describe, write_sweep  # Matplotlib is slow to import
 
-    folder = study.reports / "sweeps" / name
-    files = write_sweep(ranking, folder)
+        folder = study.reports / "sweeps" / name
+        files = write_sweep(ranking, folder)
+        carry_report(snapshot, [row.tried.experiment for row in ranking.rows if not row.tried.error], files, scratch)
     mirror.group(list(_members(ranking)), files)
     print(f"\n{describe(ranking)}\nThe table and plot are in {folder}")
     if ranking.winner:

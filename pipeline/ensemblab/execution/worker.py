@@ -104,6 +104,7 @@ class Launcher:
                 [sys.executable, "-P", "-u", str(Path(__file__).with_name("warm.py"))],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
+                cwd="/",  # the driver's own may be a sweep's copy, soon deleted
                 env={**os.environ, **placement.variables(), "PATH": path},
                 start_new_session=True,  # Ctrl-C is for the driver, which stops the jobs in good order
             )

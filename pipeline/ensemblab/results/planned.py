@@ -5,6 +5,7 @@ import hashlib
 from ruamel.yaml import YAML
 
 from ensemblab.config.methods import METHODS
+from ensemblab.config.own_networks import python_files
 from ensemblab.config.specs import Job, Plan
 from ensemblab.data.store import read_info
 from ensemblab.errors import UserError
@@ -44,6 +45,6 @@ def code_digest(study: Study, method: str) -> str:
     for dependency in stages[METHODS[method].stage]["deps"]:
         if dependency.startswith(("pipeline/", "stages/")):
             path = study.root / dependency
-            for file in sorted(path.rglob("*.py")) if path.is_dir() else [path]:
+            for file in python_files(path) if path.is_dir() else [path]:
                 digest.update(file.read_bytes())
     return digest.hexdigest()

@@ -77,6 +77,11 @@ def _group(store: Store, name: str, members: Sequence[Member], files: Sequence[P
         status = "FAILED" if member.failed else "FINISHED"
         point = _put(store, f"{name}/{member.experiment}", member.label, tags, member.settings, member.metrics, status)
         places |= {uid: (point or sweep, member.experiment) for uid in member.uids if users[uid] == 1}
+    experiments = {member.experiment for member in members}
+    ranked = f"tags.`{PARENT}` = '{sweep}' AND tags.rank != 'none'"
+    for earlier in store.client.search_runs([store.experiment_id], ranked):
+        if earlier.data.tags[tag] not in experiments:  # ranked in another grid of this name
+            store.client.set_tag(earlier.info.run_id, "rank", "none")
     for uid, (parent, value) in places.items():
         if (run := store.find(uid)) and run.info.lifecycle_stage == "active":
             update(store, run, {tag: value, PARENT: run.data.tags.get(PARENT, parent)}, {}, {}, run.info.status)

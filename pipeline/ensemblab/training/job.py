@@ -11,8 +11,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from ensemblab.config.own_networks import network_hash
 from ensemblab.config.specs import DataSpec, Job
 from ensemblab.data.store import read_data
+from ensemblab.errors import UserError
 from ensemblab.results import handover, scores
 from ensemblab.results.files import atomic
 from ensemblab.results.folder import read_run, write_run
@@ -41,6 +43,8 @@ def run_job(study: Study, job: Job, data_spec: DataSpec, make_method: Callable[[
         # A resumed job keeps its precision, even on hardware that would have chosen the other.
         runtime = set_up(earlier.environment.precision if earlier else job.precision, job.deterministic)
         bench = Workbench(job, data, runtime, Shelf(work), study.networks, provenance.teacher_weights(study, job))
+        if network_hash(job.network, study.networks) != job.network_hash:  # DVC would file the run under the old one
+            raise UserError(f"{job.name}: networks/ has changed since the plan was made. Run the same command again.")
         trainer = Trainer(make_method(bench))
         checkpoints = Checkpoints(work, trainer)
         had_checkpoint = checkpoints.latest.exists() or checkpoints.previous.exists()
