@@ -42,6 +42,9 @@ LOCAL_SETTINGS = {
     "distributed.worker.profile.enabled": False,
     "distributed.scheduler.worker-ttl": None,  # a suspended laptop has lost no worker
     "distributed.admin.tick.limit": "1h",
+    # Dask's watch on itself would take a few percent of a core from the jobs.
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "60s",
 }
 
 
