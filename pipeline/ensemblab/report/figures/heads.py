@@ -45,7 +45,7 @@ def _kl(findings: Findings, students: Sequence[Arm]) -> Chart:
                 found = curve(findings.histories, own_runs(arm), metric)
                 band(panel, found, colour(arm.info.id), f"{arm.label}: {name}", linestyle=style)
         over_epochs(panel, setting.label, f"KL on {heldout_name(arms[0]).lower()} images (nats)")
-        panel.set_ylim(bottom=0)
+        panel.set_ylim(0, 1.05 * panel.get_ylim()[1])
     legend(figure)
     caption = (
         "The mean of KL(teacher ‖ head) over heads, and of KL(head ‖ other head) over ordered pairs, at temperature 1. "
