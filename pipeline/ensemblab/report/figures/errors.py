@@ -83,8 +83,8 @@ def _mistakes(choice: Choice, images: NDArray[np.uint8], names: list[str]) -> Ch
             (f"{predictions.confidence[index]:.1%}, {name}", GREY),
         ]
         for row, (text, ink) in enumerate(lines):
-            text = text if len(text) <= 23 else f"{text[:22]}…"
-            figure.text(left / width, (top - 1.23 - 0.13 * row) / height, fitted(text, 23, 1), color=ink, fontsize=6.5)
+            text = text if len(text) <= 21 else f"{text[:20]}…"
+            figure.text(left / width, (top - 1.23 - 0.13 * row) / height, fitted(text, 21, 1), color=ink, fontsize=6.5)
     caption = (
         "Under each test image: its label, the model's answer, and the model's confidence. Look here for wrong labels. "
         + _whose(choice)
