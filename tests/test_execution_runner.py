@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -17,9 +18,10 @@ from typer.testing import CliRunner
 from ensemblab.cli.app import app
 from ensemblab.errors import UserError
 from ensemblab.execution import placement
-from ensemblab.execution.placement import Machine, Resources, local_jobs, visible_gpus
-from ensemblab.execution.repository import inside, open_repository
+from ensemblab.execution.placement import Machine, Placement, Resources, local_jobs, visible_gpus
+from ensemblab.execution.repository import Sharing, inside, open_repository
 from ensemblab.execution.run import raise_failures, run_stages
+from ensemblab.execution.worker import Launcher, Order
 from ensemblab.study import Study
 from studies import as_yaml, environment, make_study, run
 
@@ -161,6 +163,29 @@ json.dump({**found, "threads": torch.get_num_threads(), **os.environ}, open(sys.
     assert (second["threads"], second["DVC_STAGE"], second["DVC_ROOT"]) == (2, "second", str(study.root))
     assert second["ENSEMBLAB_MIRROR"] == "off"
     assert second["PATH"].split(os.pathsep)[0] == str(Path(sys.executable).parent)
+
+
+def test_a_warm_worker_holds_on_to_no_folder_of_the_drivers(tmp_path, monkeypatch):
+    (tmp_path / "copy").mkdir()
+    monkeypatch.chdir(tmp_path / "copy")
+    probe = f"'{sys.executable}' -c \"import psutil; print(psutil.Process($PPID).cwd())\""
+    with closing(Launcher()) as launcher:
+        order = Order([probe], ["sh", "-c"], str(tmp_path), {}, str(tmp_path / "log"))
+        assert launcher.run(order, Placement(1, None), abandoned=lambda: False) == 0
+    assert (tmp_path / "log").read_text() == "/\n"
+
+
+def test_copies_of_a_study_hash_the_users_data_once(tmp_path):
+    data, sharing = tmp_path / "data", Sharing(str(tmp_path / "cache"), str(tmp_path / "hashes"))
+    data.write_text("one")
+    written, hashes = data.stat(), []
+    for copy, shared in (("first", sharing), ("second", sharing), ("apart", None)):
+        study = stub_study(tmp_path / copy, stage("a", "touch a", str(data)))
+        with open_repository(study.root, shared) as repo, inside(study.root):
+            hashes.append(repo.index.stages[0].deps[0].get_hash().value)
+        data.write_text("two")  # with the old size and time, so only reading it again would tell
+        os.utime(data, ns=(written.st_atime_ns, written.st_mtime_ns))
+    assert hashes == [hashlib.md5(content).hexdigest() for content in (b"one", b"one", b"two")]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

@@ -148,6 +148,17 @@ def test_a_worker_with_other_versions_is_refused_at_the_start(two_workers, tmp_p
         stack.enter_context(open_pool(Study.at(tmp_path), Resources(scheduler=two_workers[0]), print))
 
 
+def test_unfit_workers_refuse_a_cluster_that_was_empty_at_the_start(two_workers, tmp_path, monkeypatch):
+    theirs = worker.versions()
+    monkeypatch.setattr(worker, "versions", lambda: {**theirs, "torch": "2.11.0"})
+    with ExitStack() as stack:
+        with monkeypatch.context() as patch:
+            patch.setattr(Client, "nthreads", lambda *_, **__: {})  # as while they wait in Slurm's queue
+            pool = stack.enter_context(open_pool(Study.at(tmp_path), Resources(scheduler=two_workers[0]), print))
+        with pytest.raises(UserError, match="cannot run the study"):
+            pool.census()
+
+
 def test_a_worker_that_cannot_see_the_study_is_refused_at_the_start(two_workers, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     elsewhere = tmp_path.relative_to(tmp_path.parent)  # the workers' folder has nothing of this name
