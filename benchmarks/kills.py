@@ -2,11 +2,12 @@
 
     python benchmarks/kills.py [--kills 30] [--seed 0]
 
-The study has one small job of every method. Every third kill waits for a checkpoint that is being written.
-The others come a random time after a job has started, so some land in DVC's bookkeeping or the next start-up.
+The study has one small job of every method, and they share the kills. Every third waits for a checkpoint that is being
+written. The others come a random time after a job has started, so some land in DVC's bookkeeping or the next start-up.
 """
 
 import argparse
+import math
 import os
 import random
 import signal
@@ -47,13 +48,14 @@ def finish(study: Study, **variables: str) -> None:
         sys.exit(output)
 
 
-def kill_once(study: Study, rng: random.Random, in_checkpoint: bool) -> tuple[str, bool] | None:
-    """The job that was last training, and whether a checkpoint was left half written. None if the study ended."""
+def kill_once(study: Study, rng: random.Random, in_checkpoint: bool, spared: set[str]) -> tuple[str, bool] | None:
+    """The job that was aimed at, and whether a checkpoint was left half written. None if the study ended."""
     for leftover in study.state.glob("work/*/checkpoint.part"):
         leftover.unlink()
     with repro(study) as process:
-        line = next((line for line in process.stdout if ": epoch " in line), None)
-        if line is None:
+        training = (line.partition(":")[0] for line in process.stdout if ": epoch " in line)
+        job = next((job for job in training if job not in spared), None)
+        if job is None:
             if process.wait():
                 sys.exit("dvc repro failed after a kill")
             return None
@@ -63,7 +65,7 @@ def kill_once(study: Study, rng: random.Random, in_checkpoint: bool) -> tuple[st
         if process.poll() is not None:
             return None
         os.killpg(process.pid, signal.SIGKILL)
-    return line.partition(":")[0], any(study.state.glob("work/*/checkpoint.part"))
+    return job, any(study.state.glob("work/*/checkpoint.part"))
 
 
 def main() -> None:
@@ -77,12 +79,14 @@ def main() -> None:
         create_study(reference.root, PARAMS)
         finish(reference, ENSEMBLAB_MIRROR="off")
         names = [job.name for job in read_plan(reference).jobs]
+        share = math.ceil(options.kills / len(names))
         while len(outcomes) < options.kills:
             study, hit = Study.at(Path(scratch) / f"killed{len(outcomes)}"), []
             create_study(study.root, PARAMS)
-            while (count := len(outcomes) + len(hit)) < options.kills and (
-                kill := kill_once(study, rng, count % 3 == 2)
-            ):
+            while (count := len(outcomes) + len(hit)) < options.kills:
+                spared = {job for job in hit if hit.count(job) >= share}
+                if not (kill := kill_once(study, rng, count % 3 == 2, spared)):
+                    break
                 hit.append(kill[0])
                 half_written += kill[1]
             finish(study)
