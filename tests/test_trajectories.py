@@ -1,0 +1,49 @@
+"""What no change to the code may alter by accident: each method's numbers, and that it learns."""
+
+import numpy as np
+import pytest
+
+from ensemblab.config.methods import METHODS
+from ensemblab.results.folder import read_run
+from jobs import every_family, job_of, train_all
+from recording import recorded, train_every_method, trajectory
+from studies import REPOSITORY, make_study
+
+TRAINED = [method.id for method in METHODS.values() if method.stage]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    return train_every_method(tmp_path_factory.mktemp("trajectories"))
+
+
+@pytest.mark.parametrize("method", TRAINED)
+def test_a_method_follows_its_recorded_trajectory(runs, method):
+    actual, expected = trajectory(runs[method]), recorded(method)
+    assert actual["rates"] == pytest.approx(expected["rates"], rel=1e-9)
+    # Another CPU's kernels round differently, by about a hundredth of this.
+    assert actual["losses"] == pytest.approx(expected["losses"], rel=1e-4)
+    assert actual["logits"] == pytest.approx(expected["logits"], abs=2e-4)
+
+
+@pytest.fixture(scope="module")
+def on_fashion(tmp_path_factory):
+    """1,600 real images at half their size, in ten classes."""
+    folder = tmp_path_factory.mktemp("learning")
+    sample = np.load(REPOSITORY / "pipeline/ensemblab/sources/fashion_sample/fashion-sample.npz")
+    arrays = {}
+    for split, count in (("train", 1600), ("test", 300)):
+        chosen = np.random.default_rng(0).permutation(len(sample[f"{split}_labels"]))[:count]
+        arrays[f"{split}_images"] = sample[f"{split}_images"][chosen, ::2, ::2]
+        arrays[f"{split}_labels"] = sample[f"{split}_labels"][chosen]
+    np.savez(folder / "fashion.npz", **arrays)
+    params = every_family(folder / "fashion.npz", precision="float32")
+    params["models"]["lenet"] |= {"epochs": 6, "lr": 0.03}
+    study = make_study(folder / "study", params)
+    return study, train_all(study)
+
+
+@pytest.mark.parametrize("method", TRAINED)
+def test_a_method_learns_far_beyond_chance(on_fashion, method):
+    study, plan = on_fashion
+    assert read_run(study.run(job_of(plan, method).name)).outcome.metrics["test_accuracy"] > 35
