@@ -18,9 +18,9 @@ import psutil
 
 from ensemblab.config.load import load_params
 from ensemblab.config.plan import make_plan
-from ensemblab.execution.scaffold import create_study
 from ensemblab.methods import method_class
 from ensemblab.sources.prepare import prepare
+from ensemblab.studies.scaffold import create_study
 from ensemblab.study import Study
 from ensemblab.tracking.follower import following
 from ensemblab.training import job as jobs

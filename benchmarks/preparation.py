@@ -27,8 +27,8 @@ from PIL import Image
 from ensemblab.config.settings import Network, Recipe
 from ensemblab.config.specs import DataSpec, Job
 from ensemblab.data.store import read_data
-from ensemblab.execution.estimate import untrained
 from ensemblab.sources.prepare import prepare
+from ensemblab.studies.estimate import untrained
 from ensemblab.study import Study
 from ensemblab.training.device import set_up
 

@@ -17,7 +17,7 @@ from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ensemblab.execution.scaffold import create_study, presets
+from ensemblab.studies.scaffold import create_study, presets
 
 TRIVIAL = """\
 stages:
@@ -30,8 +30,8 @@ stages:
 """
 # `ensemblab run` without its check of params.yaml and its MLflow mirror, which need a real study.
 RUN_STAGES = """\
-from ensemblab.execution.placement import Resources
-from ensemblab.execution.run import raise_failures, run_stages
+from ensemblab.runner.placement import Resources
+from ensemblab.runner.run import raise_failures, run_stages
 from ensemblab.study import Study
 raise_failures(run_stages(Study.here(), Resources(jobs={jobs})))
 """

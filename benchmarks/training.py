@@ -28,7 +28,7 @@ from benchmarks.baseline import baseline_epoch
 from ensemblab.config.methods import METHODS
 from ensemblab.config.settings import Distillation, Network, Recipe, SteLayers
 from ensemblab.config.specs import Job
-from ensemblab.execution.estimate import random_data, untrained
+from ensemblab.studies.estimate import random_data, untrained
 from ensemblab.training.device import Runtime, set_up
 
 CIFAR_NETWORKS = ("vgg16", "preresnet164", "wrn28x10")

@@ -10,7 +10,7 @@ import numpy as np
 from ruamel.yaml import YAML
 
 from ensemblab.config.load import read_yaml
-from ensemblab.execution.scaffold import create_study
+from ensemblab.studies.scaffold import create_study
 from ensemblab.study import Study
 
 REPOSITORY = Path(__file__).resolve().parent.parent

@@ -12,7 +12,7 @@ import pytest
 from pydantic import BaseModel
 
 from ensemblab.config.params import Params
-from ensemblab.deploy.export import export_run
+from ensemblab.inference.export import export_run
 from ensemblab.results.folder import read_run
 from jobs import job_of, prepared, train
 from studies import REPOSITORY, edit_params, make_study, run, tiny_params, write_npz

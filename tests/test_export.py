@@ -18,9 +18,9 @@ from safetensors.torch import load_file
 from scipy.special import softmax
 
 from ensemblab.data.store import read_data
-from ensemblab.deploy.export import export_run
-from ensemblab.deploy.predict import write_predictions
 from ensemblab.errors import UserError
+from ensemblab.inference.export import export_run
+from ensemblab.inference.predict import write_predictions
 from ensemblab.results.folder import read_run
 from jobs import job_of, prepared, train
 from studies import edit_params, environment, run

@@ -11,9 +11,9 @@ import pytest
 from ensemblab.config.load import load_params
 from ensemblab.config.methods import METHODS
 from ensemblab.config.plan import make_plan, read_plan
-from ensemblab.deploy.export import export_run
-from ensemblab.deploy.predict import write_predictions
 from ensemblab.errors import UserError
+from ensemblab.inference.export import export_run
+from ensemblab.inference.predict import write_predictions
 from ensemblab.report.build import build_report
 from ensemblab.results.folder import read_run
 from ensemblab.study import Study

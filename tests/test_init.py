@@ -13,8 +13,8 @@ from ensemblab.cli.studies import check, init
 from ensemblab.config.load import load_params, read_yaml
 from ensemblab.config.plan import make_plan
 from ensemblab.errors import UserError
-from ensemblab.execution.scaffold import presets
 from ensemblab.report.build import build_report
+from ensemblab.studies.scaffold import presets
 from ensemblab.study import Study
 from jobs import train_all
 from studies import REPOSITORY, edit_params, run, write_npz

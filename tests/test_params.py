@@ -9,7 +9,7 @@ from ensemblab.config.load import load_params, parse_params, read_yaml
 from ensemblab.config.plan import make_plan
 from ensemblab.config.specs import Plan
 from ensemblab.errors import UserError
-from ensemblab.execution.scaffold import presets
+from ensemblab.studies.scaffold import presets
 from ensemblab.study import Study
 from studies import REPOSITORY
 

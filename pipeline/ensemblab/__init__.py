@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from ensemblab import moved
+
 __version__ = "0.1.0"
 __all__ = ["STELinear", "SplitHeads", "build_model", "fold", "ine_loss", "split_classifier", "use_ste"]
 
@@ -22,6 +24,8 @@ _HOMES = {
     "split_classifier": "models.surgery",
     "use_ste": "models.surgery",
 }
+
+moved.keep_importable()
 
 
 def __getattr__(name: str) -> object:

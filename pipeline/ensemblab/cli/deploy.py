@@ -14,7 +14,7 @@ def export(
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
 ) -> None:
     """Save a run as weights, a torch.export program and an MLflow model."""
-    from ensemblab.deploy.export import export_run
+    from ensemblab.inference.export import export_run
 
     export_run(Study.here(), run, folder)
     print(f"Exported {run} to {folder}")
@@ -26,6 +26,6 @@ def predict(
     top: Annotated[int, typer.Option(min=1, help="Rows for each image, the likeliest class first.")] = 1,
 ) -> None:
     """Print each image's predicted class as CSV."""
-    from ensemblab.deploy.predict import write_predictions
+    from ensemblab.inference.predict import write_predictions
 
     write_predictions(model, images, top, sys.stdout)

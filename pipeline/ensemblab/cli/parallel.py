@@ -24,8 +24,8 @@ Scheduler = Annotated[
 
 def run(jobs: Jobs = None, per_gpu: PerGpu = None, threads: Threads = None, scheduler: Scheduler = None) -> None:
     """Do what `dvc repro` does, on every core, GPU or node."""
-    from ensemblab.execution.placement import Resources
-    from ensemblab.execution.run import run_study
+    from ensemblab.runner.placement import Resources
+    from ensemblab.runner.run import run_study
 
     with plain_errors():  # here, because Typer would swallow an interrupt before anything says how to go on
         run_study(Study.here(), Resources(jobs, per_gpu, threads, scheduler))
@@ -40,8 +40,8 @@ def sweep(
     scheduler: Scheduler = None,
 ) -> None:
     """Run a grid of parameters as DVC experiments, and rank them on validation data."""
-    from ensemblab.execution.placement import Resources
-    from ensemblab.execution.sweep import sweep_study
+    from ensemblab.runner.placement import Resources
+    from ensemblab.sweeps.sweep import sweep_study
 
     with plain_errors():
         sweep_study(Study.here(), grid, Resources(jobs, per_gpu, threads, scheduler), name)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ensemblab.errors import UserError, warn
-from ensemblab.execution.scaffold import create_study, presets
+from ensemblab.studies.scaffold import create_study, presets
 from ensemblab.study import Study
 
 if TYPE_CHECKING:
@@ -34,8 +34,8 @@ def init(
 
 
 def _for_own_data(params: str, data: Path, folder: Path, keep_recipe: bool) -> tuple[str, list[str]]:
-    from ensemblab.execution.recipe import pick_recipe, swap_data
     from ensemblab.sources.survey import survey
+    from ensemblab.studies.recipe import pick_recipe, swap_data
 
     if not data.exists():
         raise UserError(f"{data} does not exist.")
@@ -55,7 +55,7 @@ def check(
     """Validate params.yaml, and list the jobs and which are stale. Trains nothing."""
     from ensemblab.config.load import load_params
     from ensemblab.config.plan import make_plan
-    from ensemblab.execution.staleness import stale_jobs
+    from ensemblab.runner.staleness import stale_jobs
 
     study = Study.here()
     plan = make_plan(load_params(study), study)
@@ -64,7 +64,7 @@ def check(
     stale = [job for job in plan.jobs if job.name in names]
     seconds = None
     if time:
-        from ensemblab.execution.estimate import estimate_seconds
+        from ensemblab.studies.estimate import estimate_seconds
 
         seconds = estimate_seconds(study, plan, stale)
     _print_jobs(plan, names, seconds)

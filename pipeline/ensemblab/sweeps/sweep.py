@@ -10,10 +10,13 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ensemblab.errors import UserError, warn
-from ensemblab.execution.cluster import open_pool
-from ensemblab.execution.display import open_display
-from ensemblab.execution.driver import Course, Driver, stop_requests, summary
-from ensemblab.execution.experiments import (
+from ensemblab.results.folder import read_run
+from ensemblab.runner.cluster import open_pool
+from ensemblab.runner.display import open_display
+from ensemblab.runner.driver import Course, Driver, stop_requests, summary
+from ensemblab.runner.placement import Resources
+from ensemblab.study import Study
+from ensemblab.sweeps.experiments import (
     Experiment,
     Snapshot,
     carry_report,
@@ -21,11 +24,8 @@ from ensemblab.execution.experiments import (
     open_experiment,
     take_snapshot,
 )
-from ensemblab.execution.grid import Point, affected_jobs, make_points, parse_axes, why_incomparable
-from ensemblab.execution.placement import Resources
-from ensemblab.execution.ranking import NO_VALIDATION, Ranking, Tried, rank
-from ensemblab.results.folder import read_run
-from ensemblab.study import Study
+from ensemblab.sweeps.grid import Point, affected_jobs, make_points, parse_axes, why_incomparable
+from ensemblab.sweeps.ranking import NO_VALIDATION, Ranking, Tried, rank
 from ensemblab.tracking.follower import following
 from ensemblab.tracking.sweeps import Member, SweepMirror
 
@@ -47,7 +47,7 @@ def sweep_study(study: Study, arguments: Sequence[str], asked: Resources, name: 
         with following(study):
             ranking = rank(_run_points(snapshot, points, scratch, asked, mirror))
 
-        from ensemblab.execution.sweep_report import describe, write_sweep  # Matplotlib is slow to import
+        from ensemblab.sweeps.report import describe, write_sweep  # Matplotlib is slow to import
 
         folder = study.reports / "sweeps" / name
         files = write_sweep(ranking, folder)

@@ -17,8 +17,8 @@ import dask
 from distributed import Client, Future, KilledWorker, LocalCluster
 
 from ensemblab.errors import UserError
-from ensemblab.execution import worker
-from ensemblab.execution.placement import (
+from ensemblab.runner import worker
+from ensemblab.runner.placement import (
     Machine,
     Placement,
     Resources,

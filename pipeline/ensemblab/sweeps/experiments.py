@@ -16,11 +16,11 @@ from pathlib import Path, PurePosixPath
 from dvc.repo.experiments.refs import EXPS_NAMESPACE, ExpRefInfo
 
 from ensemblab.errors import UserError
-from ensemblab.execution.git import Git
-from ensemblab.execution.grid import Point
-from ensemblab.execution.pipeline import Pipeline, open_pipeline
-from ensemblab.execution.repository import Sharing, inside, open_repository
+from ensemblab.runner.git import Git
+from ensemblab.runner.pipeline import Pipeline, open_pipeline
+from ensemblab.runner.repository import Sharing, inside, open_repository
 from ensemblab.study import Study
+from ensemblab.sweeps.grid import Point
 
 SOURCE = ("dvc.yaml", "stages", "pipeline", "networks")
 RESULTS = ("dvc.lock", "reports")

@@ -13,10 +13,10 @@ import pytest
 from distributed import Client
 
 from ensemblab.errors import UserError
-from ensemblab.execution import worker
-from ensemblab.execution.cluster import open_pool
-from ensemblab.execution.placement import Resources
 from ensemblab.results.folder import read_run
+from ensemblab.runner import worker
+from ensemblab.runner.cluster import open_pool
+from ensemblab.runner.placement import Resources
 from ensemblab.study import Study
 from ensemblab.tracking.store import UID, open_store
 from studies import environment, make_study, run, tiny_params, write_npz
@@ -170,7 +170,7 @@ def test_a_scheduler_that_hangs_ends_the_run(two_workers, tmp_path, monkeypatch)
     scheduler = next(iter(two_workers[1].values()))
     with open_pool(Study.at(tmp_path), Resources(scheduler=two_workers[0]), print) as pool:
         with monkeypatch.context() as patch, ExitStack() as stack:
-            patch.setattr("ensemblab.execution.cluster.SILENCE_SECONDS", 0.5)
+            patch.setattr("ensemblab.runner.cluster.SILENCE_SECONDS", 0.5)
             stack.callback(scheduler.send_signal, signal.SIGCONT)
             scheduler.send_signal(signal.SIGSTOP)
             os.waitpid(scheduler.pid, os.WUNTRACED)

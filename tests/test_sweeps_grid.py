@@ -6,12 +6,12 @@ import shutil
 import pytest
 
 from ensemblab.errors import UserError
-from ensemblab.execution.experiments import check_own_data, open_experiment, take_snapshot
-from ensemblab.execution.grid import affected_jobs, make_points, parse_axes
-from ensemblab.execution.ranking import Tried, rank
-from ensemblab.execution.sweep_report import describe, write_sweep
 from ensemblab.results.record import Outcome, Record
 from ensemblab.study import Study
+from ensemblab.sweeps.experiments import check_own_data, open_experiment, take_snapshot
+from ensemblab.sweeps.grid import affected_jobs, make_points, parse_axes
+from ensemblab.sweeps.ranking import Tried, rank
+from ensemblab.sweeps.report import describe, write_sweep
 from studies import edit_params, make_study, run, tiny_params, write_npz
 
 pytestmark = pytest.mark.filterwarnings("ignore:_NoneStep.value:DeprecationWarning")  # from within DVC

@@ -20,8 +20,8 @@ from dvc.stage.run import _enforce_cmd_list, _make_cmd, get_executable
 from dvc_data.hashfile.utils import get_mtime_and_size
 
 from ensemblab.errors import UserError
-from ensemblab.execution.repository import Sharing, inside, open_repository, stages_in_order
 from ensemblab.results.handover import release
+from ensemblab.runner.repository import Sharing, inside, open_repository, stages_in_order
 from ensemblab.study import Study
 
 

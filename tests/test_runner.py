@@ -17,11 +17,11 @@ from typer.testing import CliRunner
 
 from ensemblab.cli.app import app
 from ensemblab.errors import UserError
-from ensemblab.execution import placement
-from ensemblab.execution.placement import Machine, Placement, Resources, local_jobs, visible_gpus
-from ensemblab.execution.repository import Sharing, inside, open_repository
-from ensemblab.execution.run import raise_failures, run_stages
-from ensemblab.execution.worker import Launcher, Order
+from ensemblab.runner import placement
+from ensemblab.runner.placement import Machine, Placement, Resources, local_jobs, visible_gpus
+from ensemblab.runner.repository import Sharing, inside, open_repository
+from ensemblab.runner.run import raise_failures, run_stages
+from ensemblab.runner.worker import Launcher, Order
 from ensemblab.study import Study
 from studies import as_yaml, environment, make_study, run
 
@@ -29,9 +29,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:_NoneStep.value:DeprecationWarni
 
 DRIVER = """
 from ensemblab.errors import plain_errors
-from ensemblab.execution.placement import Resources
-from ensemblab.execution.repository import inside, open_repository
-from ensemblab.execution.run import run_stages
+from ensemblab.runner.placement import Resources
+from ensemblab.runner.repository import inside, open_repository
+from ensemblab.runner.run import run_stages
 from ensemblab.study import Study
 with plain_errors():
     run_stages(Study.here(), Resources(jobs=2))

@@ -15,7 +15,7 @@ from typing import Any
 from distributed import get_worker
 
 from ensemblab import __version__
-from ensemblab.execution.placement import Machine, Placement, this_machine
+from ensemblab.runner.placement import Machine, Placement, this_machine
 
 LIBRARIES = ("torch", "torchvision", "timm", "numpy", "scipy", "pandas", "pillow", "pydantic", "safetensors")
 

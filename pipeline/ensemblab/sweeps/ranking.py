@@ -6,8 +6,8 @@ from statistics import fmean
 
 from ensemblab.analysis.statistics import BETTER, Spread, judge_family
 from ensemblab.config.specs import Job
-from ensemblab.execution.grid import Point, affected_jobs, why_incomparable
 from ensemblab.results.record import Record
+from ensemblab.sweeps.grid import Point, affected_jobs, why_incomparable
 
 NO_VALIDATION = "there is no validation data, and test data must not choose. Set the data set's `validation` above 0"
 

@@ -14,11 +14,11 @@ from threading import Event
 from typing import Literal
 
 from ensemblab.errors import TRACEBACK, UserError
-from ensemblab.execution.cluster import PREEMPTED, Pool
-from ensemblab.execution.display import Display, label
-from ensemblab.execution.pipeline import Pipeline, Work
-from ensemblab.execution.warm import GRACE_SECONDS
-from ensemblab.execution.worker import Order
+from ensemblab.runner.cluster import PREEMPTED, Pool
+from ensemblab.runner.display import Display, label
+from ensemblab.runner.pipeline import Pipeline, Work
+from ensemblab.runner.warm import GRACE_SECONDS
+from ensemblab.runner.worker import Order
 
 State = Literal["fresh", "restored", "ran", "failed", "blocked"]
 ATTEMPTS = 5

@@ -7,8 +7,8 @@ from typing import TextIO
 import numpy as np
 import torch
 
-from ensemblab.deploy.predictor import Predictor, read_description
 from ensemblab.errors import UserError
+from ensemblab.inference.predictor import Predictor, read_description
 from ensemblab.report.escape import spreadsheet
 from ensemblab.sources.images import find_images, load_image
 from ensemblab.training.device import set_up

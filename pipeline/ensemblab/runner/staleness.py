@@ -18,7 +18,7 @@ from dvc_data.hashfile.meta import Meta
 
 from ensemblab.config.plan import write_plan
 from ensemblab.config.specs import Plan
-from ensemblab.execution.repository import inside, open_repository, stages_in_order
+from ensemblab.runner.repository import inside, open_repository, stages_in_order
 from ensemblab.study import Study
 
 Hashed = tuple[Meta, HashInfo]

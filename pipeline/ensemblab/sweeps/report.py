@@ -8,11 +8,11 @@ from matplotlib.figure import Figure
 
 from ensemblab.analysis.arms import grouped
 from ensemblab.config.methods import METHODS
-from ensemblab.execution.ranking import Ranking, Row
 from ensemblab.report.escape import one_line
 from ensemblab.report.figures import canvas
 from ensemblab.report.tables import model
 from ensemblab.report.tables.formats import write_table
+from ensemblab.sweeps.ranking import Ranking, Row
 
 SPLITS = {"val": "Validation", "test": "Test"}
 

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from ensemblab.errors import UserError
-from ensemblab.execution.git import Git
+from ensemblab.runner.git import Git
 
 PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel has the template inside the package. In a checkout, the repository's root is the template.

@@ -7,7 +7,7 @@ import pytest
 
 from ensemblab.config.load import load_params
 from ensemblab.config.plan import make_plan
-from ensemblab.execution.staleness import stale_jobs
+from ensemblab.runner.staleness import stale_jobs
 from ensemblab.study import Study
 from studies import edit_params, make_study, run, tiny_params, write_npz
 
@@ -105,7 +105,7 @@ def test_asking_changes_no_file_and_imports_no_torch(study):
     before = files()
     script = (
         "import sys; from ensemblab.config import load, plan; from ensemblab.study import Study;"
-        "from ensemblab.execution.staleness import stale_jobs; study = Study.here();"
+        "from ensemblab.runner.staleness import stale_jobs; study = Study.here();"
         "print(*stale_jobs(study, plan.make_plan(load.load_params(study), study)), 'torch' in sys.modules)"
     )
     assert run(study, sys.executable, "-c", script).stdout.split() == [STUDENT, "False"]

@@ -14,8 +14,8 @@ from ensemblab.config.methods import METHODS, run_name
 from ensemblab.config.plan import read_plan
 from ensemblab.config.specs import Job, Plan
 from ensemblab.data.store import read_data
-from ensemblab.deploy.predictor import Description, Predictor
 from ensemblab.errors import UserError
+from ensemblab.inference.predictor import Description, Predictor
 from ensemblab.results.folder import Run, weights_file
 from ensemblab.results.planned import read_planned
 from ensemblab.study import Study

@@ -2,11 +2,11 @@
 
 from ensemblab.config.load import load_params
 from ensemblab.errors import UserError
-from ensemblab.execution.cluster import open_pool
-from ensemblab.execution.display import open_display
-from ensemblab.execution.driver import Course, Driver, stop_requests, summary
-from ensemblab.execution.pipeline import open_pipeline
-from ensemblab.execution.placement import Resources
+from ensemblab.runner.cluster import open_pool
+from ensemblab.runner.display import open_display
+from ensemblab.runner.driver import Course, Driver, stop_requests, summary
+from ensemblab.runner.pipeline import open_pipeline
+from ensemblab.runner.placement import Resources
 from ensemblab.study import Study
 from ensemblab.tracking.follower import following, mirroring_is_on
 from ensemblab.tracking.sync import sync_quietly

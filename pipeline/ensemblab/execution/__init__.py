@@ -1,1 +1,0 @@
-"""Parallel runs and sweeps: everything that touches DVC or Dask."""

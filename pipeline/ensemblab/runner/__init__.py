@@ -1,0 +1,1 @@
+"""Run a study's stale stages in parallel, as `dvc repro` would one by one."""

@@ -1,0 +1,1 @@
+"""Make a study, size it, and bring it to a new version."""

@@ -1,0 +1,1 @@
+"""A grid of parameters, run as DVC experiments and ranked."""
