@@ -22,7 +22,7 @@ stages:
       - stages/plan.py
       - pipeline/ensemblab/config
     outs:
-      - plan
+      - plan: {persist: true}  # or DVC would delete a user's images there before the stage could refuse them
 
   download:
     foreach: ${datasets}
@@ -33,6 +33,7 @@ stages:
         - stages/prepare.py
         - pipeline/ensemblab/sources
         - pipeline/ensemblab/data/store.py
+        - pipeline/ensemblab/data/preprocessing.py
         - pipeline/ensemblab/data/about.py
       outs:
         - data/${key}/arrays
@@ -48,8 +49,9 @@ stages:
         - stages/link.py
         - pipeline/ensemblab/sources
         - pipeline/ensemblab/data/store.py
+        - pipeline/ensemblab/data/preprocessing.py
       outs:
-        - links/${key}: {cache: false}
+        - links/${key}: {cache: false, persist: true}
 
   ingest:
     foreach: ${own_datasets}
@@ -62,6 +64,7 @@ stages:
         - stages/prepare.py
         - pipeline/ensemblab/sources
         - pipeline/ensemblab/data/store.py
+        - pipeline/ensemblab/data/preprocessing.py
         - pipeline/ensemblab/data/about.py
       outs:
         - data/${key}/arrays

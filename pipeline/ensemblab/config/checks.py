@@ -11,6 +11,7 @@ from typing import cast
 from ensemblab.config.catalog import ARCHITECTURES, SOURCES, TIMM
 from ensemblab.config.cell import Cell, narrow, overlay, resolve, wanted_methods
 from ensemblab.config.methods import FAMILIES, METHODS, PLAIN
+from ensemblab.config.outputs import MOVE_OUT, Outputs
 from ensemblab.config.params import FineTuning, Params
 from ensemblab.config.settings import Network
 from ensemblab.study import Study
@@ -117,6 +118,7 @@ def _exists(path: Path) -> bool:
 
 
 def _paths(params: Params, study: Study) -> Iterator[str]:
+    datasets = [*params.datasets, *params.own_datasets]
     for name, own in params.own_datasets.items():
         path = study.root / own.path
         if own.path.startswith("~"):
@@ -127,6 +129,10 @@ def _paths(params: Params, study: Study) -> Iterator[str]:
             yield f"own_datasets.{name}.path: {own.path} does not exist{hint}"
         elif study.root.resolve().is_relative_to(path.resolve()):
             yield f"own_datasets.{name}.path: {own.path} contains the study itself. Keep the two apart"
+        elif output := Outputs(study).holding(path):
+            yield f"own_datasets.{name}.path: {own.path} is inside {output}, {MOVE_OUT}"
+        elif any(study.data(other).resolve().is_relative_to(path.resolve()) for other in datasets):
+            yield f"own_datasets.{name}.path: {own.path} is where prepared data is written. Move it, or rename it"
 
 
 def _network(cell: Cell, family: str, params: Params, networks: Path) -> Iterator[str]:

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
+from ensemblab.config.pixels import Fit, Intensity
 from ensemblab.config.settings import (
     Distillation,
     Epochs,
@@ -42,6 +43,8 @@ class OwnDataset(Splitting):
     path: Annotated[str, Field(min_length=1, max_length=4096)]
     test: Share = 0.2
     skip_unreadable: bool = False
+    fit: Fit = "crop"
+    intensity: Intensity = None
 
 
 class Model(Labelled, Network, Recipe):

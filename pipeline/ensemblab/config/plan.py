@@ -40,6 +40,9 @@ def write_plan(plan: Plan, study: Study) -> None:
     files |= {study.data_spec(data.name): data.model_dump_json(indent=1) for data in plan.datasets}
     files |= {study.job_spec(job.name): job.model_dump_json(indent=1) for job in plan.jobs}
     files |= {study.job_spec(job.name): "null" for job in plan.skipped}
+    # DVC is told not to empty plan/, since it would do so before anything could object to a user's images there.
+    for stale in {*study.plan.glob("data/*.json"), *study.plan.glob("jobs/**/seed*.json")} - files.keys():
+        stale.unlink()
     for path, text in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(f"{text}\n".encode())

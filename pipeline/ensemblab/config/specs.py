@@ -9,6 +9,7 @@ from typing import Literal
 from pydantic import Field
 
 from ensemblab.config.methods import METHODS, PLAIN, run_name
+from ensemblab.config.pixels import Fit, Intensity
 from ensemblab.config.settings import Distillation, Fge, Network, Penalty, Precision, Recipe, Settings, SteLayers
 
 
@@ -24,6 +25,8 @@ class DataSpec(Settings):
     size: int | None = None
     skip_unreadable: bool = False
     limit: int | None = None
+    fit: Fit = "crop"
+    intensity: Intensity = None
 
 
 class Teacher(Settings):

@@ -4,6 +4,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from ensemblab.data.store import whole
+
 
 class About(BaseModel, frozen=True):
     """`class_counts` has, for each split, a count for each class.
@@ -31,4 +33,5 @@ def contact_sheet_file(folder: Path) -> Path:
 
 
 def read_about(folder: Path) -> About:
-    return About.model_validate_json(about_file(folder).read_bytes())
+    with whole(about_file(folder)):
+        return About.model_validate_json(about_file(folder).read_bytes())

@@ -1,5 +1,6 @@
 """Batches of one split: resident on the device where they fit, and streamed from disk where they do not."""
 
+import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -28,7 +29,9 @@ class Feed:
         self.transform, self.device = transform.to(device), device
         self.sizes = batch_sizes(len(split), batch_size)
         self.resident = split.images.nbytes <= room
-        self.images = torch.from_numpy(split.images).to(device if self.resident else "cpu")
+        with warnings.catch_warnings():  # torch warns that the store's map is read-only. Nothing writes to it
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            self.images = torch.from_numpy(split.images).to(device if self.resident else "cpu")
         self.labels = torch.from_numpy(split.labels).to(device)
 
     def __len__(self) -> int:

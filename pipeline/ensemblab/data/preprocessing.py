@@ -2,12 +2,16 @@
 
 from pydantic import BaseModel
 
+from ensemblab.config.pixels import Fit, Window
+
 
 class Preprocessing(BaseModel, frozen=True):
     """A uint8 image of `shape` (height, width, channels) is, in this order:
 
     resized to `resize` × `resize` (bilinear, antialiased), cut to its central `crop` × `crop`, scaled
     to [0, 1] and standardised. A grey image is repeated where `mean` has three channels.
+
+    `intensity` and `fit` say how an image file became such an image.
     """
 
     shape: tuple[int, int, int]
@@ -15,6 +19,8 @@ class Preprocessing(BaseModel, frozen=True):
     crop: int | None = None
     mean: list[float]
     std: list[float]
+    fit: Fit = "crop"
+    intensity: Window = None
 
     @property
     def resized(self) -> tuple[int, int]:

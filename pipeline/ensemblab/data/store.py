@@ -1,6 +1,9 @@
 """A prepared data set on disk: data/NAME/arrays, the only part of the data that training reads."""
 
 import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -9,6 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from ensemblab.config.pixels import Fit, Window
+from ensemblab.data.preprocessing import Preprocessing
 from ensemblab.errors import UserError
 
 SPLITS = ("train", "val", "test")
@@ -24,11 +29,17 @@ class DataInfo(BaseModel, frozen=True):
     mean: list[float]
     std: list[float]
     fingerprint: str
+    fit: Fit = "crop"
+    intensity: Window = None
+
+    def preprocessing(self, resize: int | None = None, crop: int | None = None) -> Preprocessing:
+        stored = self.model_dump(include={"shape", "mean", "std", "fit", "intensity"})
+        return Preprocessing(resize=resize, crop=crop, **stored)
 
 
 @dataclass(frozen=True)
 class Split:
-    images: NDArray[np.uint8]  # (n, height, width, channels), memory-mapped
+    images: NDArray[np.uint8]  # (n, height, width, channels), memory-mapped and read-only
     labels: NDArray[np.int64]  # (n,)
 
     def __len__(self) -> int:
@@ -53,11 +64,34 @@ def read_info(folder: Path) -> DataInfo:
     path = folder / "arrays" / "info.json"
     if not path.is_file():
         raise UserError(f"The data set {folder.name} is not prepared. Run `dvc repro`, or `dvc pull`.")
-    return DataInfo.model_validate_json(path.read_bytes())
+    with whole(path):
+        if json.loads(text := path.read_bytes())["format"] > 1:
+            raise UserError(f"The data set {folder.name} was prepared by a later ensemblab. Upgrade this one.")
+        return DataInfo.model_validate_json(text)
 
 
 def read_data(folder: Path) -> Data:
-    return Data(read_info(folder), *(_read_split(folder, split) for split in SPLITS))
+    data = Data(read_info(folder), *(_read_split(folder, split) for split in SPLITS))
+    for name in SPLITS:
+        split, count = getattr(data, name), data.info.counts[name]
+        if split.images.shape != (count, *data.info.shape):
+            raise _damaged(array_file(folder, name, "images"))
+        if split.labels.shape != (count,):
+            raise _damaged(array_file(folder, name, "labels"))
+    return data
+
+
+@contextmanager
+def whole(path: Path) -> Iterator[None]:
+    """Around the reading of a file that preparation wrote."""
+    try:
+        yield
+    except (FileNotFoundError, EOFError, ValueError, LookupError, TypeError) as error:
+        raise _damaged(path) from error
+
+
+def _damaged(path: Path) -> UserError:
+    return UserError(f"{path} is missing, cut short or damaged. Run `dvc repro` to get it back, or `dvc pull --force`.")
 
 
 def create_split(folder: Path, split: str, labels: NDArray[np.int64], shape: tuple[int, int, int]) -> NDArray[np.uint8]:
@@ -67,13 +101,15 @@ def create_split(folder: Path, split: str, labels: NDArray[np.int64], shape: tup
     return np.lib.format.open_memmap(array_file(folder, split, "images"), "w+", np.uint8, (len(labels), *shape))
 
 
-def seal(folder: Path, classes: list[str]) -> DataInfo:
+def seal(folder: Path, classes: list[str], fit: Fit = "crop", intensity: Window = None) -> DataInfo:
     """Describe the three filled splits. info.json comes last: without it a folder is not a data set."""
     splits = {split: _read_split(folder, split) for split in SPLITS}
     digest = hashlib.sha256(repr(classes).encode())
     for path in sorted((folder / "arrays").glob("*.npy")):
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
+    if fit != "crop" or intensity:  # an export follows these, even where they left the stored pixels as they were
+        digest.update(repr((fit, intensity)).encode())
     _, height, width, channels = splits["train"].images.shape
     mean, std = _channel_statistics(splits["train"].images)
     info = DataInfo(
@@ -83,15 +119,18 @@ def seal(folder: Path, classes: list[str]) -> DataInfo:
         mean=mean,
         std=std,
         fingerprint=digest.hexdigest(),
+        fit=fit,
+        intensity=intensity,
     )
     (folder / "arrays" / "info.json").write_bytes(info.model_dump_json(indent=1).encode())
     return info
 
 
 def _read_split(folder: Path, split: str) -> Split:
-    # Copy-on-write, because torch will not wrap a read-only array. Nothing writes to it.
-    images = np.load(array_file(folder, split, "images"), mmap_mode="c")
-    return Split(images, np.load(array_file(folder, split, "labels")))
+    with whole(path := array_file(folder, split, "images")):
+        images = np.load(path, mmap_mode="r")  # Linux refuses a copy-on-write map that is larger than its memory
+    with whole(path := array_file(folder, split, "labels")):
+        return Split(images, np.load(path))
 
 
 def _channel_statistics(images: NDArray[np.uint8]) -> tuple[list[float], list[float]]:

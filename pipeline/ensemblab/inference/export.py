@@ -88,7 +88,7 @@ def _results(plan: Plan) -> dict[str, list[Job]]:
 def _check_against_run(study: Study, predictor: Predictor, run: Run, weights: str) -> None:
     """Weights still load after many an edit to a network's code, but they are then another model."""
     saved = required_array(run, "test_logits") if weights == "final" else required_array(run, "test_members")[0]
-    images = torch.from_numpy(read_data(study.data(run.record.job.dataset)).test.images[:8])
+    images = torch.tensor(read_data(study.data(run.record.job.dataset)).test.images[:8])
     logits = predictor.networks[0](predictor.inputs(images)).numpy()
     if not np.allclose(logits, saved[:8], atol=1e-3 * max(1, np.abs(saved[:8]).max())):
         raise UserError(

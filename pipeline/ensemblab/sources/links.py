@@ -5,7 +5,6 @@ file's content, so a folder with a link to each listed image changes whenever on
 """
 
 import os
-import shutil
 from pathlib import Path
 
 from ensemblab.config.specs import DataSpec
@@ -20,8 +19,9 @@ def link_images(spec: DataSpec, study: Study) -> None:
     """Write links/NAME. For a folder or an .npz, which DVC watches directly, it has only the note."""
     source, folder = study.root / str(spec.path), study.root / "links" / spec.name
     photos = read_table(source, quiet=True) if kind_of(source) == "csv" else {}
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    for link in filter(Path.is_symlink, list(folder.glob("CSV line *"))):  # only these: DVC is told to keep the rest
+        link.unlink()
     (folder / "README").write_bytes(NOTE.encode())
     for line, photo in photos.items():
         target = photo.path.parent.resolve() / photo.path.name

@@ -68,9 +68,7 @@ class Workbench:
 
     def _build(self, networks: Path, teacher: Path | None) -> tuple[Preprocessing, nn.Module]:
         spec, info = self.job.network, self.data.info
-        preprocessing = Preprocessing(
-            shape=info.shape, resize=spec.resize, crop=spec.crop, mean=info.mean, std=info.std
-        )
+        preprocessing = info.preprocessing(spec.resize, spec.crop)
         if spec.crop and spec.crop > min(preprocessing.resized):
             raise UserError(f"models.{self.job.model}.crop: {spec.crop} is larger than the images, {info.shape[:2]}.")
         channels = 3 if spec.weights and spec.arch.startswith(TIMM) else preprocessing.channels
