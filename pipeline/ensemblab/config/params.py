@@ -22,7 +22,7 @@ from ensemblab.config.settings import (
     SteLayers,
     Weight,
 )
-from ensemblab.config.specs import Trial
+from ensemblab.config.specs import Score, Trial
 
 
 class Labelled(Settings):
@@ -123,6 +123,7 @@ class Params(Settings):
     skip: list[str] = Field(default_factory=list)
     precision: Precision = "auto"
     deterministic: bool = False
+    score: Score = "accuracy"
     datasets: dict[str, Dataset] = Field(default_factory=dict)
     own_datasets: dict[str, OwnDataset] = Field(default_factory=dict)
     models: dict[str, Model]

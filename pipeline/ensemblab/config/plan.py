@@ -26,6 +26,7 @@ def make_plan(params: Params, study: Study) -> Plan:
         title=params.title,
         seeds=params.seeds,
         trial=params.trial,
+        score=params.score,
         methods=methods,
         labels=_labels(params, jobs),
         datasets=[narrow(dataset, DataSpec, name=name, limit=limit) for name, dataset in datasets.items()],

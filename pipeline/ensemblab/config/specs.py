@@ -12,6 +12,8 @@ from ensemblab.config.methods import METHODS, PLAIN, run_name
 from ensemblab.config.pixels import Fit, Intensity
 from ensemblab.config.settings import Distillation, Fge, Network, Penalty, Precision, Recipe, Settings, SteLayers
 
+Score = Literal["accuracy", "balanced_accuracy"]
+
 
 class DataSpec(Settings):
     """One data set, from a built-in `source` or a user's `path`. `limit` caps each split in a trial."""
@@ -105,6 +107,7 @@ class Plan(Settings):
     title: str
     seeds: list[int]
     trial: Trial | None
+    score: Score = "accuracy"
     methods: list[str]
     labels: dict[str, str]
     datasets: list[DataSpec]
