@@ -192,6 +192,8 @@ def test_a_csvs_groups_stay_together_in_whatever_order_its_rows_are(root):
     splits, folder = prepared(root, "\n".join(["path,label,group", *rows]), test=0.2, validation=0.25)
     assert [len(splits[split]) for split in SPLITS] == [36, 12, 12]
     assert [len({shade // 6 for shade in splits[split]}) for split in SPLITS] == [6, 2, 2]
+    assert len(set(zip(read_about(folder).test_groups, (shade // 6 for shade in splits["test"]), strict=True))) == 2
+    assert len(set(read_about(folder).test_groups)) == 2
     assert read_data(folder).info.classes == ["2", "10"]
     assert prepared(root, "\n".join(["path,label,group", *rows[::-1]]), test=0.2, validation=0.25)[0] == splits
 

@@ -11,6 +11,7 @@ class About(BaseModel, frozen=True):
     """`class_counts` has, for each split, a count for each class.
 
     `test_names` names the test images in their stored order; it is empty where they have no names.
+    `test_groups` numbers their groups, such as patients, in the same order; it is empty where there are none.
     `leaks` pairs a training image with a test image of the same pixels, by name or as "train #12".
     `val_in_train` and `val_in_test` do the same for a validation image, which comes second.
     `skipped` lists the unreadable files that `skip_unreadable` left out.
@@ -18,6 +19,7 @@ class About(BaseModel, frozen=True):
 
     class_counts: dict[str, list[int]]
     test_names: list[str]
+    test_groups: list[int] = []
     leaks: list[tuple[str, str]]
     val_in_train: list[tuple[str, str]] = []
     val_in_test: list[tuple[str, str]] = []

@@ -33,6 +33,7 @@ def describe(folder: Path, data: Data, listing: Listing, stored: Mapping[str, In
     about = About(
         class_counts={split: np.bincount(getattr(data, split).labels, minlength=classes).tolist() for split in SPLITS},
         test_names=[listing.name(index) for index in stored["test"]] if listing.named else [],
+        test_groups=[] if listing.groups is None else listing.groups[stored["test"]].tolist(),
         leaks=shared("train", "test"),
         val_in_train=shared("train", "val"),
         val_in_test=shared("test", "val"),
