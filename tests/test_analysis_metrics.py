@@ -28,6 +28,12 @@ def test_brier_sums_squared_errors_over_classes():
 
 def test_confusion_has_true_classes_in_rows():
     assert metrics.confusion(PREDICTIONS).tolist() == [[1, 0, 0], [2, 1, 0], [0, 0, 0]]
+    assert metrics.confusion(PREDICTIONS, among=np.array([1, 2])).tolist() == [[1, 0], [0, 0]]
+
+
+def test_the_most_confused_classes_come_in_the_pairs_of_the_commonest_mistakes():
+    found = metrics.Predictions(np.array([0, 2, 7, 7, 5]), np.array([0, 3, 4, 4, 5]), np.ones(5), classes=9)
+    assert metrics.most_confused(found, 5).tolist() == [7, 4, 2, 3, 0]
 
 
 def test_balanced_accuracy_leaves_out_a_class_without_test_images():
@@ -65,10 +71,22 @@ def test_temperature_is_the_one_scipy_finds(scale):
     assert fit_temperature(*noisy(0, scale)) == pytest.approx(reference_temperature(*noisy(0, scale)), rel=1e-3)
 
 
-def test_temperature_stays_in_bounds_when_every_answer_is_right_or_wrong():
-    logits = np.array([[1.0, 0.0], [0.0, 1.0]])
-    assert 0.01 <= fit_temperature(logits, np.array([0, 1])) < 0.1
-    assert fit_temperature(logits, np.array([1, 0])) == pytest.approx(100, rel=1e-3)
+def test_temperature_stays_in_bounds_when_every_answer_is_wrong():
+    assert fit_temperature(np.tile([1.0, 0.0], (8, 1)), np.ones(8, int)) == pytest.approx(100, rel=1e-3)
+
+
+@pytest.mark.parametrize("mistakes", [0, 1, 2])
+def test_a_few_validation_images_with_hardly_a_mistake_leave_the_logits_unscaled(mistakes):
+    val = np.array([[1.0, 0.0]] * 8 + [[0.0, 0.001]] * mistakes)  # alone, these ask for a temperature near 0.1
+    test, labels = np.tile([1.0, 0.0], (10, 1)), np.array([0] * 9 + [1])
+    assert scaled_nll(Outputs(test, labels, val, np.zeros(len(val), int))) == pytest.approx(reference_nll(test, labels))
+
+
+@pytest.mark.parametrize("images", [4, 8, 16, 32, 64])
+def test_no_small_validation_set_doubles_the_nll_of_a_calibrated_model(images):
+    test = noisy(0, 1.5, 1000)
+    scaled = [scaled_nll(Outputs(*test, *noisy(seed, 1.5, images))) for seed in range(1, 101)]
+    assert max(scaled) < 2 * reference_nll(*test)
 
 
 def test_temperature_comes_from_validation_data_even_where_test_data_would_choose_another():
@@ -78,9 +96,13 @@ def test_temperature_comes_from_validation_data_even_where_test_data_would_choos
 
 
 def test_without_validation_data_no_image_is_scored_at_a_temperature_that_it_helped_to_fit():
-    # Alone, the right image asks for a sharp temperature, at which the wrong one costs dearly.
-    logits, labels = np.array([[1.0, 0.0], [1.0, 0.0]]), np.array([0, 1])
-    assert scaled_nll(Outputs(logits, labels)) > 5  # fitted on both, it would be ln 2
+    logits, labels = noisy(0, 3.0, 61)
+    halves = np.array_split(np.random.default_rng(0).permutation(61), 2)
+    total = sum(
+        len(scored) * reference_nll(logits[scored], labels[scored], reference_temperature(logits[rest], labels[rest]))
+        for scored, rest in (halves, halves[::-1])
+    )
+    assert scaled_nll(Outputs(logits, labels)) == pytest.approx(total / 61, rel=1e-4)
 
 
 def test_ensembles_of_two_among_three_networks_cover_every_pair():

@@ -1,17 +1,18 @@
 """Temperature scaling, and the deep-ensemble equivalent that is built on it (Ashukha et al., 2020)."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ensemblab.analysis.logits import Logits, blocks, pooled
 from ensemblab.analysis.metrics import Floats, Labels
 from ensemblab.results import scores
 
-TEMPERATURES = (0.01, 100.0)  # without bounds, a split with no mistakes would drive the temperature to 0
+TEMPERATURES = (0.01, 100.0)
+MISTAKES = 3  # the fewest that a temperature is fitted on; with two, it can still treble the NLL
 SUBSETS = 5  # of each size, in `ensemble_nlls`
 
 
@@ -19,35 +20,54 @@ SUBSETS = 5  # of each size, in `ensemble_nlls`
 class Outputs:
     """A predictor's (n, classes) logits, with the labels. `val` is None without validation data."""
 
-    test: NDArray[Any]
+    test: Logits
     test_labels: Labels
-    val: NDArray[Any] | None = None
+    val: Logits | None = None
     val_labels: Labels | None = None
 
 
-def fit_temperature(logits: NDArray[Any], labels: Labels) -> float:
-    """The temperature with the lowest NLL.
+def ensemble_of(members: Sequence[Outputs]) -> Outputs:
+    """The outputs of the members' mean probabilities."""
+    val = [member.val for member in members if member.val is not None]
+    return replace(members[0], test=pooled([member.test for member in members]), val=pooled(val) if val else None)
+
+
+def fit_temperature(logits: Logits, labels: Labels, kept: NDArray[np.bool_] | None = None) -> float:
+    """The temperature with the lowest NLL on the images `kept`, or 1 if they hold too few mistakes to tell.
+
+    Only mistakes hold the temperature up: without any it falls to 0, and the first new mistake costs without limit.
 
     NLL is convex in 1/T, so Newton's method needs about five passes over the logits, a third of what a
     derivative-free search takes. A step that leaves the bracket gives way to bisection.
     """
-    shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
-    given = shifted[np.arange(len(labels)), labels].mean()
+    kept = np.ones(len(labels), bool) if kept is None else kept
+    if sum(int((block.argmax(axis=1) != own).sum()) for block, own in _shifted(logits, labels, kept)) < MISTAKES:
+        return 1.0
     low, high, inverse = 1 / TEMPERATURES[1], 1 / TEMPERATURES[0], 1.0
-    weights = np.empty_like(shifted)
     for _ in range(100):
-        np.exp(np.multiply(shifted, inverse, out=weights), out=weights)
-        total = weights.sum(axis=1)
-        weights *= shifted
-        mean = weights.sum(axis=1) / total
-        slope = float(mean.mean() - given)
-        curvature = float((np.einsum("nc,nc->n", weights, shifted) / total - mean**2).mean())
+        slope, curvature = np.sum([_derivatives(*part, inverse) for part in _shifted(logits, labels, kept)], 0).tolist()
         low, high = (low, inverse) if slope > 0 else (inverse, high)
         newton = inverse - slope / max(curvature, 1e-300)
         previous, inverse = inverse, newton if low <= newton <= high else (low * high) ** 0.5
         if abs(inverse - previous) < 1e-4 * previous:
             break
     return 1 / inverse
+
+
+def _shifted(logits: Logits, labels: Labels, kept: NDArray[np.bool_]) -> Iterator[tuple[Floats, Labels]]:
+    for rows in blocks(logits):
+        block = logits[rows][kept[rows]]
+        yield block.astype(np.float64) - block.max(axis=1, keepdims=True), labels[rows][kept[rows]]
+
+
+def _derivatives(shifted: Floats, labels: Labels, inverse: float) -> tuple[float, float]:
+    """The first and second of the summed NLL, by 1/T."""
+    weights = np.exp(shifted * inverse)
+    total = weights.sum(axis=1)
+    weights *= shifted
+    mean = weights.sum(axis=1) / total
+    square = np.einsum("nc,nc->n", weights, shifted) / total
+    return (mean - shifted[np.arange(len(labels)), labels]).sum(), (square - mean**2).sum()
 
 
 def scaled_nll(outputs: Outputs) -> float:
@@ -57,15 +77,12 @@ def scaled_nll(outputs: Outputs) -> float:
     """
     test, labels = outputs.test, outputs.test_labels
     if outputs.val is not None and outputs.val_labels is not None:
-        return scores.nll(test / np.float64(fit_temperature(outputs.val, outputs.val_labels)), labels)
-    if len(labels) < 2:
-        return scores.nll(test, labels)
-    halves = np.array_split(np.random.default_rng(0).permutation(len(labels)), 2)
-    total = 0.0
-    for scored, fitted in (halves, halves[::-1]):
-        temperature = np.float64(fit_temperature(test[fitted], labels[fitted]))
-        total += len(scored) * scores.nll(test[scored] / temperature, labels[scored])
-    return total / len(labels)
+        temperatures = np.full(len(labels), fit_temperature(outputs.val, outputs.val_labels))
+    else:
+        first = np.random.default_rng(0).permutation(len(labels)).argsort() < len(labels) / 2
+        temperatures = np.where(first, fit_temperature(test, labels, ~first), fit_temperature(test, labels, first))
+    means = [scores.nll(test[rows] / temperatures[rows, None], labels[rows]) for rows in blocks(test)]
+    return float(np.average(means, weights=[len(labels[rows]) for rows in blocks(test)]))
 
 
 def ensemble_nlls(networks: Sequence[Outputs]) -> list[float]:
@@ -73,18 +90,9 @@ def ensemble_nlls(networks: Sequence[Outputs]) -> list[float]:
 
     Each is a mean over up to five subsets, which are runs of neighbours in a ring of the networks.
     """
-    count, first = len(networks), networks[0]
-    test = [_probabilities(network.test) for network in networks]
-    val = [_probabilities(network.val) for network in networks if network.val is not None]
-    found = defaultdict(list)
-    for start in {count * subset // SUBSETS for subset in range(SUBSETS)}:
-        for size in range(2, count):
-            members = [(start + offset) % count for offset in range(size)]
-            val_logits = _pooled(val, members) if val else None
-            found[size].append(
-                scaled_nll(Outputs(_pooled(test, members), first.test_labels, val_logits, first.val_labels))
-            )
-    return [float(np.mean(found[size])) for size in range(2, count)]
+    count, ring = len(networks), [*networks, *networks]
+    starts = sorted({count * subset // SUBSETS for subset in range(SUBSETS)})
+    return [fmean(scaled_nll(ensemble_of(ring[start : start + size])) for start in starts) for size in range(2, count)]
 
 
 def ensemble_equivalent(nll: float, ladder: Sequence[float]) -> float:
@@ -98,12 +106,3 @@ def ensemble_equivalent(nll: float, ladder: Sequence[float]) -> float:
         if ladder[size] <= nll:
             return size + (ladder[size - 1] - nll) / (ladder[size - 1] - ladder[size])
     return float(len(ladder))
-
-
-def _probabilities(logits: NDArray[Any]) -> Floats:
-    return np.exp(scores.log_probabilities(logits))
-
-
-def _pooled(probabilities: list[Floats], members: list[int]) -> Floats:
-    """Logits of the members' mean probabilities. Softmax ignores the missing division."""
-    return np.log(sum((probabilities[member] for member in members), np.finfo(np.float64).tiny))

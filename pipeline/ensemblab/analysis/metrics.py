@@ -1,9 +1,12 @@
 """Metrics of one set of predictions. Accuracy and NLL are in `results.scores`, where training shares them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
+
+from ensemblab.analysis.logits import Logits, blocks
+from ensemblab.results import scores
 
 Floats = NDArray[np.float64]
 Labels = NDArray[np.int64]
@@ -13,17 +16,38 @@ BINS = 15
 
 @dataclass(frozen=True)
 class Predictions:
-    """For each image: its class, the predicted class, and the probability given to the predicted one."""
+    """For each image: its class, the predicted class, and the probability given to the predicted one.
+
+    `read` also gives each image's NLL and Brier score.
+    """
 
     labels: Labels
     predicted: Labels
     confidence: Floats
     classes: int
+    nll: Floats = field(default_factory=lambda: np.empty(0))
+    brier: Floats = field(default_factory=lambda: np.empty(0))
 
     @classmethod
     def of(cls, probabilities: Floats, labels: Labels) -> "Predictions":
         predicted = probabilities.argmax(axis=1)
         return cls(labels, predicted, probabilities[np.arange(len(labels)), predicted], probabilities.shape[1])
+
+    @classmethod
+    def read(cls, logits: Logits, labels: Labels) -> "Predictions":
+        parts = []
+        for rows in blocks(logits):
+            block, own = logits[rows], labels[rows]
+            logs = scores.log_probabilities(block)
+            probabilities, nll = np.exp(logs), -logs[np.arange(len(own)), own]
+            parts.append((block.argmax(axis=1), probabilities.max(axis=1), nll, _squared_errors(probabilities, own)))
+        predicted, confidence, nll, errors = map(np.concatenate, zip(*parts, strict=True))
+        return cls(labels, predicted, confidence, logits.shape[1], nll, errors)
+
+    @property
+    def accuracy(self) -> float:
+        """In percent."""
+        return 100 * int(self.correct.sum()) / len(self.labels)
 
     @property
     def correct(self) -> NDArray[np.bool_]:
@@ -47,14 +71,30 @@ def ece(predictions: Predictions) -> float:
 
 def brier(probabilities: Floats, labels: Labels) -> float:
     """Squared distance from the one-hot label, summed over classes: from 0 to 2."""
+    return float(_squared_errors(probabilities, labels).mean())
+
+
+def _squared_errors(probabilities: Floats, labels: Labels) -> Floats:
     given = probabilities[np.arange(len(labels)), labels]
-    return float((np.einsum("nc,nc->n", probabilities, probabilities) - 2 * given + 1).mean())
+    return np.asarray(np.einsum("nc,nc->n", probabilities, probabilities) - 2 * given + 1)
 
 
-def confusion(predictions: Predictions) -> Labels:
-    """Image counts, with true classes in rows and predicted ones in columns."""
-    size = predictions.classes
-    return np.bincount(predictions.labels * size + predictions.predicted, minlength=size * size).reshape(size, size)
+def confusion(predictions: Predictions, among: Labels | None = None) -> Labels:
+    """Image counts, with true classes in rows and predicted ones in columns: all classes, or those `among`."""
+    among = np.arange(predictions.classes) if among is None else among
+    size, place = len(among), np.full(predictions.classes, -1)
+    place[among] = np.arange(size)
+    true, predicted = place[predictions.labels], place[predictions.predicted]
+    kept = (true >= 0) & (predicted >= 0)
+    return np.bincount(true[kept] * size + predicted[kept], minlength=size * size).reshape(size, size)
+
+
+def most_confused(predictions: Predictions, count: int) -> Labels:
+    """Up to `count` classes, from the commonest pairs of a true class and a wrong answer; then any that have images."""
+    mistakes = np.stack([predictions.labels, predictions.predicted], axis=1)[~predictions.correct]
+    pairs, times = np.unique(mistakes, axis=0, return_counts=True)
+    ranked = [*pairs[np.argsort(-times, kind="stable")].ravel(), *np.unique(predictions.labels)]
+    return np.array(list(dict.fromkeys(ranked))[:count])
 
 
 def recall(predictions: Predictions) -> Floats:

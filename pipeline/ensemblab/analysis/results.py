@@ -11,11 +11,11 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ensemblab.analysis import metrics
-from ensemblab.analysis.calibration import Outputs, ensemble_equivalent, ensemble_nlls, scaled_nll
+from ensemblab.analysis.calibration import Outputs, ensemble_equivalent, ensemble_nlls, ensemble_of, scaled_nll
+from ensemblab.analysis.logits import stored, stored_members, unusable, votes
 from ensemblab.config.methods import METHODS, run_name
 from ensemblab.config.specs import Job, Plan
 from ensemblab.errors import UserError
-from ensemblab.results import scores
 from ensemblab.results.folder import Run
 
 INE_PLUS_PLUS, DEEP_ENSEMBLE = "ine_plus_plus", "deep_ensemble"
@@ -53,6 +53,7 @@ class Result:
     run: str
     uid: str
     sources: str = ""
+    val_balanced_accuracy: float | None = None
     runs: tuple[Run, ...] = field(repr=False)
     predictions: metrics.Predictions = field(repr=False)
 
@@ -95,14 +96,13 @@ def _rank(result: Result, among: list[Result]) -> tuple[int, int]:
 def _trained(run: Run, runs: Mapping[str, Run]) -> Result:
     job, outcome = run.record.job, run.outcome
     lineage = list(_lineage(run, runs))
-    members = run.array("test_members")
     return Result(
         dataset=job.dataset,
         model=job.model,
         method=job.method,
         variant=job.variant,
         seed=job.seed,
-        **_measure(_outputs(run), None if members is None else members.argmax(axis=-1)),
+        **_measure(_outputs(run), votes(stored_members(run, "test_members"))),
         epochs=job.epochs[-1],
         seconds=sum(seconds for _, seconds in lineage),
         parameters_trained=outcome.parameters_trained,
@@ -166,17 +166,10 @@ def _with_deep_ensemble(results: list[Result]) -> list[Result]:
 
 def _derived(method: str, sources: list[Run], members: list[Outputs]) -> dict[str, Any]:
     """What averaging the members' probabilities changes in a result."""
-    test = np.stack([member.test for member in members])
-    val = [member.val for member in members if member.val is not None]
-    pooled = replace(
-        members[0],
-        test=scores.mean_of_probabilities(test),
-        val=scores.mean_of_probabilities(np.stack(val)) if val else None,
-    )
     identity = " ".join([method, *(source.record.uid for source in sources)])
     return {
         "method": method,
-        **_measure(pooled, test.argmax(axis=-1)),
+        **_measure(ensemble_of(members), votes([member.test for member in members])),
         "parameters_inference": sum(source.outcome.parameters_inference for source in sources),
         "networks": len(members),
         "uid": hashlib.sha256(identity.encode()).hexdigest()[:32],
@@ -186,16 +179,17 @@ def _derived(method: str, sources: list[Run], members: list[Outputs]) -> dict[st
 
 def _measure(outputs: Outputs, votes: metrics.Labels | None) -> dict[str, Any]:
     """`votes` is (members, n): the class that each head or member predicts."""
-    test, labels, val, val_labels = outputs.test, outputs.test_labels, outputs.val, outputs.val_labels
-    probabilities = np.exp(scores.log_probabilities(test))
-    predictions = metrics.Predictions.of(probabilities, labels)
+    labels, val, val_labels = outputs.test_labels, outputs.val, outputs.val_labels
+    predictions = metrics.Predictions.read(outputs.test, labels)
+    on_val = None if val is None or val_labels is None else metrics.Predictions.read(val, val_labels)
     return {
-        "accuracy": scores.accuracy(test, labels),
-        "nll": scores.nll(test, labels),
+        "accuracy": predictions.accuracy,
+        "nll": float(predictions.nll.mean()),
         "ece": metrics.ece(predictions),
-        "val_accuracy": None if val is None or val_labels is None else scores.accuracy(val, val_labels),
-        "val_nll": None if val is None or val_labels is None else scores.nll(val, val_labels),
-        "brier": metrics.brier(probabilities, labels),
+        "val_accuracy": on_val and on_val.accuracy,
+        "val_nll": on_val and float(on_val.nll.mean()),
+        "val_balanced_accuracy": on_val and metrics.balanced_accuracy(on_val),
+        "brier": float(predictions.brier.mean()),
         "nll_scaled": scaled_nll(outputs),
         "disagreement": None if votes is None else metrics.disagreement(votes),
         "head_accuracy": None if votes is None else metrics.member_accuracy(votes, labels),
@@ -205,20 +199,17 @@ def _measure(outputs: Outputs, votes: metrics.Labels | None) -> dict[str, Any]:
 
 
 def _outputs(run: Run, kind: str = "logits") -> Outputs:
-    test = Outputs(required_array(run, f"test_{kind}"), required_array(run, "test_labels"))
+    test = Outputs(stored(run, f"test_{kind}"), required_array(run, "test_labels"))
     labels = run.array("val_labels")
     if labels is None or not len(labels):
         return test
-    return replace(test, val=required_array(run, f"val_{kind}"), val_labels=labels)
+    return replace(test, val=stored(run, f"val_{kind}"), val_labels=labels)
 
 
 def required_array(run: Run, name: str) -> NDArray[Any]:
     array = run.array(name)
     if array is None or not np.isfinite(array).all():
-        fault = "missing" if array is None else "not finite"
-        raise UserError(
-            f"{run.record.job.name}: {name} is {fault}. Train it again: dvc repro --force -s {run.record.job.stage}"
-        )
+        raise unusable(run, name, "missing" if array is None else "not finite")
     return array
 
 

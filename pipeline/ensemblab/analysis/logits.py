@@ -1,0 +1,96 @@
+"""Logits, a block of images at a time.
+
+A test set has images of every class, so its logits grow with the square of the classes: 400 MB a run at 10,000.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import safe_open
+
+from ensemblab.errors import UserError
+from ensemblab.results import scores
+from ensemblab.results.folder import Run
+
+BLOCK = 2**21  # numbers
+
+
+@dataclass(frozen=True)
+class Lazy:
+    """An (n, classes) array whose rows are read or computed when they are sliced."""
+
+    shape: tuple[int, ...]
+    read: Callable[[slice], NDArray[Any]]
+
+    def __getitem__(self, rows: slice) -> NDArray[Any]:
+        return self.read(rows)
+
+
+Logits = NDArray[Any] | Lazy
+
+
+def blocks(logits: Logits) -> Iterator[slice]:
+    images, classes = logits.shape
+    step = max(1, BLOCK // classes)
+    return (slice(start, min(start + step, images)) for start in range(0, images, step))
+
+
+def stored(run: Run, name: str) -> Logits:
+    if (shape := _shape(run, name)) is None:
+        raise unusable(run, name, "missing")
+    return _held_if_small(Lazy(shape, lambda rows: _read(run, name, rows)))
+
+
+def stored_members(run: Run, name: str) -> list[Logits]:
+    """Each member of a (members, n, classes) array; none if the run has no such array."""
+    count, *shape = _shape(run, name) or (0,)
+
+    def member(index: int) -> Lazy:
+        return Lazy(tuple(shape), lambda rows: _read(run, name, (index, rows)))
+
+    return [member(index) for index in range(count)]
+
+
+def pooled(members: Sequence[Logits]) -> Logits:
+    """The logits of the members' mean probabilities, with one member's block in memory at a time."""
+
+    def read(rows: slice) -> NDArray[Any]:
+        total = reduce(np.logaddexp, (scores.log_probabilities(member[rows]) for member in members))
+        return np.asarray(total - np.log(len(members)), np.float32)
+
+    return _held_if_small(Lazy(members[0].shape, read))
+
+
+def votes(members: Sequence[Logits]) -> NDArray[np.int64] | None:
+    """(members, n): the class that each member predicts."""
+    found = [np.concatenate([member[rows].argmax(axis=1) for rows in blocks(member)]) for member in members]
+    return np.stack(found) if found else None
+
+
+def unusable(run: Run, name: str, fault: str) -> UserError:
+    job = run.record.job
+    return UserError(f"{job.name}: {name} is {fault}. Train it again: dvc repro --force -s {job.stage}")
+
+
+def _held_if_small(logits: Lazy) -> Logits:
+    images, classes = logits.shape
+    return logits[0:images] if images * classes <= BLOCK else logits
+
+
+def _shape(run: Run, name: str) -> tuple[int, ...] | None:
+    run.array("test_labels")  # for its plain error, if the file is damaged
+    with safe_open(run.folder / "logits.safetensors", "numpy") as file:
+        return tuple(file.get_slice(name).get_shape()) if name in file.keys() else None  # noqa: SIM118
+
+
+def _read(run: Run, name: str, index: slice | tuple[int, slice]) -> NDArray[Any]:
+    """The file is opened for each block, since the pages that a mapping has touched count as memory in use."""
+    with safe_open(run.folder / "logits.safetensors", "numpy") as file:
+        block = np.asarray(file.get_slice(name)[index])
+    if not np.isfinite(block).all():
+        raise unusable(run, name, "not finite")
+    return block
