@@ -14,6 +14,12 @@ class UserError(Exception):
     """A mistake in the parameters, data or set-up. The message names the cause and what to do."""
 
 
+def require_choice(option: str, value: object, *choices: object) -> None:
+    """For the Python interface, where a misspelt option must not pass for another."""
+    if value not in choices:
+        raise ValueError(f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
 def warn(message: str) -> None:
     print(f"warning: {without_credentials(message)}", file=sys.stderr, flush=True)
 

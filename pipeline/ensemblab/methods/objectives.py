@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ensemblab.errors import require_choice
+
 
 def ine_loss(
     heads: Tensor,
@@ -26,11 +28,13 @@ def ine_loss(
     kl (its released code)     scale · [(1 - mix) · CE(Σ_j z_j) + mix · T² · Σ_j KL(σ(t/T) + ε_j ‖ σ(z_j/T))] / M
     none (its ablation)        CE(mean_j z_j), for which `teacher` may be None
     """
+    require_choice("objective", objective, "l2", "kl", "none")
+    require_choice("reduction", reduction, "mean", "sum")
     z = heads.float()
     if objective == "none":
         return F.cross_entropy(z.mean(0), labels)
-    if teacher is None or objective not in ("l2", "kl") or reduction not in ("mean", "sum"):
-        raise ValueError("objective is none, or l2 or kl with the teacher's logits; reduction is mean or sum")
+    if teacher is None:
+        raise ValueError(f"the objective {objective} needs the teacher's logits")
     t = teacher.detach().float()
     epsilon = noise * torch.randn_like(z)
     if objective == "l2":

@@ -7,15 +7,14 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import nn
 
 from ensemblab.config.catalog import TIMM
 from ensemblab.config.settings import Network
 from ensemblab.errors import UserError
 from ensemblab.models import plain, residual
-from ensemblab.models.surgery import classifier_name
+from ensemblab.models.backbones import build_backbone
+from ensemblab.models.weights import load_body
 
 BUILDERS: dict[str, Callable[..., nn.Module]] = {
     "small-cnn": plain.small_cnn,
@@ -42,7 +41,7 @@ def build_model(
 
 def _build(arch: str, classes: int, channels: int, size: tuple[int, int], args: dict[str, Any]) -> nn.Module:
     if arch.startswith(TIMM):
-        return _timm(arch.removeprefix(TIMM), {"num_classes": classes, "in_chans": channels, **args})
+        return build_backbone(arch.removeprefix(TIMM), size, {"num_classes": classes, "in_chans": channels, **args})
     builder = _own_function(arch) if ":" in arch else BUILDERS.get(arch)
     if builder is None:
         raise UserError(
@@ -68,39 +67,8 @@ def build_network(network: Network, classes: int, channels: int, size: tuple[int
     args: dict[str, Any] = {**network.args, **({"pretrained": True} if network.weights == "pretrained" else {})}
     model = _build(network.arch, classes, channels, size, args)
     if network.weights not in (None, "pretrained"):
-        _load_body(model, folder / str(network.weights))
+        load_body(model, folder / str(network.weights))
     return model
-
-
-def _load_body(model: nn.Module, path: Path) -> None:
-    """Everything but the classifier, which belongs to another task and starts afresh."""
-    try:
-        stored = load_file(path)
-    except SafetensorError as error:
-        raise UserError(f"{path} is not a readable safetensors file: {error}") from error
-    head = f"{classifier_name(model)}."
-    body = {key: value for key, value in model.state_dict().items() if not key.startswith(head)}
-    needed = [key for key in body if not key.endswith("num_batches_tracked")]
-    if wrong := [key for key in needed if key not in stored or stored[key].shape != body[key].shape]:
-        raise UserError(
-            f"{path.name} does not fit the network: {len(wrong)} of its {len(needed)} tensors are missing or have "
-            f"another shape, such as {', '.join(wrong[:3])}."
-        )
-    model.load_state_dict({key: stored[key] for key in needed}, strict=False)
-
-
-def _timm(name: str, args: dict[str, Any]) -> nn.Module:
-    import timm  # takes seconds, so only the studies that use it pay
-
-    try:
-        return timm.create_model(name, **args)
-    except (RuntimeError, OSError, TypeError) as error:
-        offline = (
-            f" Without a network, put model.safetensors from huggingface.co/timm/{name} into the study's "
-            "networks/ folder, and name it as the model's `weights`."
-        )
-        reason = str(error).partition("\n")[0]
-        raise UserError(f"timm could not build {name}: {reason}" + offline * ("pretrained" in args)) from error
 
 
 def _own_function(arch: str) -> Callable[..., nn.Module]:

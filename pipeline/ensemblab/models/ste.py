@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ensemblab.errors import require_choice
 from ensemblab.models.heads import linear_from
 
 Noise = Literal["dropout", "dropconnect"]
@@ -32,6 +33,7 @@ class STELinear(nn.Module):
         super().__init__()
         if members < 1 or not 0 <= p < 1 or noise not in ("dropout", "dropconnect"):
             raise ValueError(f"need members ≥ 1, 0 ≤ p < 1 and noise dropout or dropconnect: {members}, {p}, {noise!r}")
+        require_choice("bias", bias, True, False)
         self.in_features, self.out_features = in_features, out_features
         self.members, self.p, self.noise = members, p, noise
         self.weight = nn.Parameter(torch.empty(members, out_features, in_features))
