@@ -15,7 +15,7 @@ from ensemblab.data.preprocessing import Preprocessing
 from ensemblab.data.transforms import Transform
 from ensemblab.errors import UserError
 from ensemblab.models.build import build_network
-from ensemblab.models.surgery import classifier_name, classifier_shape
+from ensemblab.models.surgery import shape_as_folded
 
 
 class Description(BaseModel, frozen=True):
@@ -63,8 +63,7 @@ def _load(description: Description, folder: Path, file: str, folded: bool) -> nn
     shape = description.preprocessing
     network = build_network(description.network, len(description.classes), shape.channels, shape.size, folder / "code")
     if folded:
-        name = classifier_name(network)
-        network.set_submodule(name, nn.Linear(*classifier_shape(network.get_submodule(name))))
+        shape_as_folded(network)
     try:
         network.load_state_dict(load_file(folder / file))
     except (SafetensorError, RuntimeError) as error:

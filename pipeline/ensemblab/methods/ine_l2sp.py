@@ -16,8 +16,8 @@ MAPPED_IMAGES = 6
 class IneL2Sp(Ine):
     def __init__(self, bench: Workbench) -> None:
         super().__init__(bench)
-        self.heads = next(module for module in self.model.modules() if isinstance(module, SplitHeads))
-        self.penalty = StartingPoint(self.model, self.heads, required(bench.job.l2sp))
+        self.heads, *self.others = splits = [part for part in self.model.modules() if isinstance(part, SplitHeads)]
+        self.penalty = StartingPoint(self.model, nn.ModuleList(splits), required(bench.job.l2sp))
 
     def loss(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         loss, logits = super().loss(images, labels)
@@ -35,7 +35,7 @@ class IneL2Sp(Ine):
         chosen = torch.linspace(0, len(feed.labels) - 1, MAPPED_IMAGES).long().unique()
         images, labels = feed.transform(feed.images[chosen].to(feed.device)), feed.labels[chosen]
         teacher, student = (_last_feature_map(m, images, self.heads.in_features) for m in (self.teacher, self.model))
-        if teacher is None or student is None or not isinstance(classifier, nn.Linear):
+        if teacher is None or student is None or self.others or not isinstance(classifier, nn.Linear):
             return {}
         heads = [torch.einsum("nc,nchw->nhw", h.weight[labels], student[:, part]) for part, h in self.heads.parts()]
         return {

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from ensemblab.config.settings import Penalty
 from ensemblab.methods.swa import Swa
-from ensemblab.models.surgery import classifier_name
+from ensemblab.models.classifier import classifier_names
 from ensemblab.training.method import Method, required
 from ensemblab.training.schedules import step_decay
 from ensemblab.training.workbench import Workbench
@@ -40,7 +40,7 @@ class L2Swa(Swa):
 class L2Sp(L2):
     def __init__(self, bench: Workbench) -> None:
         super().__init__(bench)
-        head = self.model.get_submodule(classifier_name(self.model))
+        head = nn.ModuleList(map(self.model.get_submodule, classifier_names(self.model)))
         self.penalty = StartingPoint(self.model, head, required(bench.job.l2sp))
 
     def loss(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
