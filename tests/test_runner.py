@@ -17,9 +17,9 @@ from typer.testing import CliRunner
 
 from ensemblab.cli.app import app
 from ensemblab.errors import UserError
-from ensemblab.runner import placement
-from ensemblab.runner.placement import Machine, Placement, Resources, local_jobs, visible_gpus
-from ensemblab.runner.repository import Sharing, inside, open_repository
+from ensemblab.runner.dvc_internals import inside, open_repository
+from ensemblab.runner.pipeline import Sharing
+from ensemblab.runner.placement import Placement, Resources
 from ensemblab.runner.run import raise_failures, run_stages
 from ensemblab.runner.worker import Launcher, Order
 from ensemblab.study import Study
@@ -30,7 +30,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:_NoneStep.value:DeprecationWarni
 DRIVER = """
 from ensemblab.errors import plain_errors
 from ensemblab.runner.placement import Resources
-from ensemblab.runner.repository import inside, open_repository
 from ensemblab.runner.run import run_stages
 from ensemblab.study import Study
 with plain_errors():
@@ -243,33 +242,3 @@ sys.addaudithook(audit)
     seen = {tuple(line[1:]) for line in lines if line[:1] == ["address"]}
     # urllib3 binds ::1 for a moment when it is imported, to learn whether there is IPv6.
     assert seen - {("socket.bind", "::1")} == {("socket.bind", "127.0.0.1"), ("socket.connect", "127.0.0.1")}
-
-
-def test_workers_are_spread_over_the_gpus_and_share_the_cores(tmp_path, monkeypatch):
-    meet = "touch $DVC_STAGE.here; for i in $(seq 600); do test $(ls *.here | wc -l) = 4 && break; sleep 0.1; done"
-    command = f"{meet}; echo $CUDA_VISIBLE_DEVICES $OMP_NUM_THREADS > $DVC_STAGE"
-    study = stub_study(tmp_path, {name: stage(name, command)[name] for name in "abcd"})
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    monkeypatch.setenv("ENSEMBLAB_DEVICE", "auto")
-    monkeypatch.delenv("OMP_NUM_THREADS")
-    monkeypatch.setattr(placement, "cpu_count", lambda: 12)
-    monkeypatch.setattr(psutil, "cpu_count", lambda logical=True: 12)
-    raise_failures(run_stages(study, Resources(per_gpu=2)))
-    assert sorted((study.root / name).read_text() for name in "abcd") == ["3 3\n", "3 3\n", "5 3\n", "5 3\n"]
-
-
-@pytest.mark.parametrize(
-    ("listed", "gpus"),
-    [("", ()), ("-1", ()), ("1, 0", ("1", "0")), ("2,-1,3", ("2",)), ("GPU-8f,MIG-1a", ("GPU-8f", "MIG-1a"))],
-)
-def test_visible_gpus_are_read_as_cuda_reads_them(monkeypatch, listed, gpus):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
-    assert visible_gpus() == gpus
-
-
-def test_by_default_there_is_a_job_for_each_gpu_or_else_for_each_core():
-    server, laptop = Machine("a", 64, (), ("0", "1", "2")), Machine("b", 8, (), ())
-    assert [local_jobs(Resources(), server), local_jobs(Resources(), laptop)] == [3, 8]
-    assert local_jobs(Resources(threads=4), laptop) == 2
-    with pytest.raises(UserError, match="needs a GPU"):
-        local_jobs(Resources(per_gpu=2), laptop)

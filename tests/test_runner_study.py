@@ -17,9 +17,11 @@ from ensemblab.results.folder import read_run
 from ensemblab.runner import worker
 from ensemblab.runner.cluster import open_pool
 from ensemblab.runner.placement import Resources
+from ensemblab.runner.run import raise_failures, run_stages
 from ensemblab.study import Study
 from ensemblab.tracking.store import UID, open_store
 from studies import environment, make_study, run, tiny_params, write_npz
+from test_runner import stage, stub_study
 
 TEACHER, STUDENT = "toy/cnn/sgd_teacher/seed1", "toy/cnn/ine-plain/seed1"
 # Holds the teacher once it has saved its second epoch, and says which Dask worker it is under.
@@ -164,6 +166,22 @@ def test_a_worker_that_cannot_see_the_study_is_refused_at_the_start(two_workers,
     elsewhere = tmp_path.relative_to(tmp_path.parent)  # the workers' folder has nothing of this name
     with pytest.raises(UserError, match="cannot read and write"), ExitStack() as stack:
         stack.enter_context(open_pool(Study(elsewhere, elsewhere), Resources(scheduler=two_workers[0]), print))
+
+
+def test_every_setting_of_the_drivers_reaches_a_remote_worker(two_workers, tmp_path, monkeypatch):
+    study = stub_study(tmp_path, stage("a", "env | grep ^ENSEMBLAB_ > a"))
+    settings = {"ENSEMBLAB_COMPILE": "0", "ENSEMBLAB_AUTOTUNE": "1", "ENSEMBLAB_LATER": "a b", "ENSEMBLAB_CACHE": "x"}
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    raise_failures(run_stages(study, Resources(scheduler=two_workers[0])))
+    seen = dict(line.split("=", 1) for line in (study.root / "a").read_text().splitlines())
+    assert seen.items() >= {**settings, "ENSEMBLAB_CACHE": str(study.root / "x")}.items()
+
+
+def test_a_worker_without_the_numbered_gpu_is_refused_at_the_start(two_workers, tmp_path, monkeypatch):
+    monkeypatch.setenv("ENSEMBLAB_DEVICE", "cuda:99")
+    with pytest.raises(UserError, match="cannot take a job: ENSEMBLAB_DEVICE is `cuda:99`, but"), ExitStack() as stack:
+        stack.enter_context(open_pool(Study.at(tmp_path), Resources(scheduler=two_workers[0]), print))
 
 
 def test_a_scheduler_that_hangs_ends_the_run(two_workers, tmp_path, monkeypatch):

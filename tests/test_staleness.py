@@ -10,6 +10,7 @@ from ensemblab.config.plan import make_plan
 from ensemblab.runner.staleness import stale_jobs
 from ensemblab.study import Study
 from studies import edit_params, make_study, run, tiny_params, write_npz
+from test_runner_fallback import later_dvc
 
 PREPARE = """
 import hashlib, sys
@@ -94,6 +95,16 @@ def test_a_colleague_who_has_only_the_cache_has_nothing_to_train(study):
 def test_a_run_that_the_cache_lost_is_stale(study):
     shutil.rmtree(study.root / ".dvc/cache")
     assert foreseen(study) == trained(study) == {TEACHER, STUDENT}
+
+
+def test_an_untested_dvc_gives_the_same_answers_by_its_commands(study, monkeypatch, capsys):
+    later_dvc(monkeypatch)
+    edit_params(study, ine__heads=4, seeds=[1, 2])
+    assert foreseen(study) == {STUDENT, "toy/cnn/sgd_teacher/seed2", "toy/cnn/ine-plain/seed2"}
+    assert "Jobs that its cache would restore are listed as stale too" in capsys.readouterr().err
+    edit_params(study, ine__heads=2, seeds=[1])
+    write_npz(study.root / "toy.npz", seed=1)
+    assert foreseen(study) == {TEACHER, STUDENT}
 
 
 def test_asking_changes_no_file_and_imports_no_torch(study):

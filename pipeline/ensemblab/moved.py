@@ -6,12 +6,14 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _NOW = {
+    "execution.pipeline": "runner.dvc_internals",
+    "execution.repository": "runner.dvc_internals",
     "execution.sweep_report": "sweeps.report",
     **{f"deploy.{name}": f"inference.{name}" for name in ("export", "predict", "predictor", "served")},
     **{f"execution.{name}": f"sweeps.{name}" for name in ("experiments", "grid", "ranking", "sweep")},
     **{f"execution.{name}": f"studies.{name}" for name in ("estimate", "recipe", "scaffold")},
-    **{f"execution.{name}": f"runner.{name}" for name in ("cluster", "display", "driver", "git", "pipeline", "run")},
-    **{f"execution.{name}": f"runner.{name}" for name in ("placement", "repository", "staleness", "warm", "worker")},
+    **{f"execution.{name}": f"runner.{name}" for name in ("cluster", "display", "driver", "git", "run")},
+    **{f"execution.{name}": f"runner.{name}" for name in ("placement", "staleness", "warm", "worker")},
 }
 MOVED = {f"ensemblab.{old}": f"ensemblab.{new}" for old, new in _NOW.items()}
 DISSOLVED = ("ensemblab.deploy", "ensemblab.execution")

@@ -22,6 +22,7 @@ from ensemblab.runner.placement import (
     Machine,
     Placement,
     Resources,
+    check_device,
     chosen_threads,
     local_jobs,
     next_gpu,
@@ -178,6 +179,8 @@ def _status(future: "Future[int | None]") -> int | None:
 
 
 def _fault(inspection: worker.Inspection | Exception, ours: dict[str, str], token: Path) -> str | None:
+    if isinstance(inspection, UserError):
+        return f"cannot take a job: {str(inspection).removesuffix('.')}"
     if isinstance(inspection, Exception):
         return f"cannot run this ensemblab ({inspection!r}). Start it in the same environment"
     if not inspection.sees_study:
@@ -192,6 +195,7 @@ def _fault(inspection: worker.Inspection | Exception, ours: dict[str, str], toke
 
 @contextmanager
 def open_pool(study: Study, asked: Resources, say: Callable[[str], None]) -> Iterator[Pool]:
+    check_device(os.environ.get("ENSEMBLAB_DEVICE"))
     token = study.state / "drivers" / f"ensemblab-{uuid.uuid4().hex}"
     with ExitStack() as stack:
         client = stack.enter_context(_connect(asked.scheduler) if asked.scheduler else _local_client(asked))

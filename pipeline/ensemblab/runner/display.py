@@ -16,7 +16,7 @@ def label(experiment: str | None, stage: str) -> str:
     return f"{experiment}: {stage}" if experiment else stage
 
 
-class Display:
+class Board:
     def __init__(self, study: Study, progress: Progress) -> None:
         self._study = study
         self._progress = progress
@@ -25,9 +25,18 @@ class Display:
         self._bar = progress.add_task("stages", total=None, note="")
         self._rows: dict[str, TaskID] = {}
         self._read = time.time()
+        self._warnings: set[str] = set()
 
     def say(self, text: str) -> None:
         self._progress.console.print(without_credentials(text))
+
+    def relay(self, experiment: str | None, line: str) -> None:
+        """A line from a stage's log. Many jobs may give one warning, and it is shown once."""
+        if not line.startswith("warning:"):
+            self.say(label(experiment, line))
+        elif line not in self._warnings:
+            self._warnings.add(line)
+            self.say(line)
 
     def expect(self, stages: int) -> None:
         self._total += stages
@@ -62,12 +71,15 @@ class Display:
                     self._progress.update(row, total=total, completed=done, note=f"epoch {done}/{total}")
 
 
+Display = Board  # its earlier name
+
+
 @contextmanager
-def open_display(study: Study) -> Iterator[Display]:
+def open_display(study: Study) -> Iterator[Board]:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     name, note = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[note]}")
     columns = (name, BarColumn(), note, TimeElapsedColumn())
     with Progress(
         *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
     ) as bars:
-        yield Display(study, bars)
+        yield Board(study, bars)

@@ -1,36 +1,36 @@
 """Run the stale stages of one or more pipelines on a pool, in dependency order."""
 
 import os
-import re
 import signal
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from graphlib import TopologicalSorter
 from pathlib import Path
 from threading import Event
 from typing import Literal
 
-from ensemblab.errors import TRACEBACK, UserError
+from ensemblab.errors import UserError
 from ensemblab.runner.cluster import PREEMPTED, Pool
-from ensemblab.runner.display import Display, label
-from ensemblab.runner.pipeline import Pipeline, Work
+from ensemblab.runner.display import Board, label
+from ensemblab.runner.logs import Log
+from ensemblab.runner.pipeline import Stages, Work
 from ensemblab.runner.warm import GRACE_SECONDS
 from ensemblab.runner.worker import Order
 
 State = Literal["fresh", "restored", "ran", "failed", "blocked"]
 ATTEMPTS = 5
 HEADWAY_SECONDS = 600  # an attempt this long has saved work, so a long job may outlive any number of short-lived nodes
-FORWARDED = ("ENSEMBLAB_DEVICE", TRACEBACK)
 
 
 @dataclass(eq=False)
 class Course:
     """One pipeline's way through its DAG. `experiment` is its name if it is a point of a sweep."""
 
-    pipeline: Pipeline
+    pipeline: Stages
     experiment: str | None = None
     variables: dict[str, str] = field(default_factory=dict)
     states: dict[str, State] = field(default_factory=dict)
@@ -51,7 +51,7 @@ class Course:
 
 
 @dataclass(eq=False)
-class Step:
+class Ticket:
     course: Course
     name: str
     work: Work | None = None
@@ -62,21 +62,23 @@ class Step:
     def label(self) -> str:
         return label(self.course.experiment, self.name)
 
-    @property
-    def log(self) -> Path:
-        logs = self.course.pipeline.study.state / "logs" / (self.course.experiment or "")
-        return logs / (re.sub(r"[^\w@.-]", "_", self.name) + ".log")
+    @cached_property
+    def log(self) -> Log:
+        return Log.of(self.course.pipeline.study, self.course.experiment, self.name)
+
+
+Step = Ticket  # its earlier name
 
 
 class Driver:
     """Stages that several courses share run once: the others wait, and restore them from the run cache."""
 
-    def __init__(self, pool: Pool, display: Display, stop: Event) -> None:
+    def __init__(self, pool: Pool, display: Board, stop: Event) -> None:
         self._pool, self._display, self._stop = pool, display, stop
-        self._ready: list[Step] = []
-        self._waiting: dict[str, list[Step]] = {}  # by the key of a stage that is running
+        self._ready: list[Ticket] = []
+        self._waiting: dict[str, list[Ticket]] = {}  # by the key of a stage that is running
         self._failures: dict[str, str] = {}  # by key
-        self._running: set[Step] = set()
+        self._running: set[Ticket] = set()
 
     def run(self, courses: Iterator[Course], ended: Callable[[Course], None]) -> None:
         """Takes a course from `courses` when a worker would otherwise be idle. `ended` gets those that are over."""
@@ -109,7 +111,7 @@ class Driver:
         while self._running:
             self._collect(0.25)
 
-    def _begin(self, step: Step) -> None:
+    def _begin(self, step: Ticket) -> None:
         try:
             begun = step.course.pipeline.begin(step.name)
         except (UserError, OSError) as error:
@@ -122,25 +124,25 @@ class Driver:
             return self._waiting[begun.key].append(step)
         if begun.key:
             self._waiting[begun.key] = []
-        step.log.parent.mkdir(parents=True, exist_ok=True)
         if not step.attempts:
-            step.log.write_bytes(b"")
+            step.log.clear()
         step.work, step.attempts, step.started = begun, step.attempts + 1, time.monotonic()
-        variables = {name: os.environ[name] for name in FORWARDED if name in os.environ} | step.course.variables
-        variables |= {"DVC_ROOT": str(step.course.pipeline.study.home), "DVC_STAGE": step.name}
-        variables["ENSEMBLAB_MIRROR"] = "off"  # only the driver writes to MLflow
-        self._pool.submit(step, Order(begun.commands, begun.shell, begun.folder, variables, str(step.log)))
+        self._pool.submit(step, Order(begun.commands, begun.shell, begun.folder, _variables(step), str(step.log.path)))
         self._running.add(step)
         return self._display.started(step.label)
 
     def _collect(self, timeout: float) -> None:
-        for step, status in self._pool.collect(timeout):
+        ended = self._pool.collect(timeout)
+        for step in self._running:
+            for line in step.log.news():
+                self._display.relay(step.course.experiment, line)
+        for step, status in ended:
             self._running.remove(step)
             self._display.left(step.label)
             self._end(step, status)
         self._display.show_epochs()
 
-    def _end(self, step: Step, status: int | None) -> None:
+    def _end(self, step: Ticket, status: int | None) -> None:
         assert step.work
         self._ready += self._waiting.pop(step.work.key or "", [])
         if status == 0:
@@ -148,9 +150,6 @@ class Driver:
                 step.course.pipeline.finish(step.name, step.work)
             except (UserError, OSError) as error:
                 return self._fail(step, str(error))
-            for line in _last_lines(step.log, 200):
-                if line.startswith("warning:"):
-                    self._display.say(line)
             return self._settle(step, "ran")
         if self._stop.is_set():
             return None
@@ -159,19 +158,17 @@ class Driver:
         if status in PREEMPTED and step.attempts < ATTEMPTS:
             self._display.say(f"lost      {step.label}: its worker went away or it was stopped, so it starts again")
             return self._ready.append(step)
-        lines = _last_lines(step.log, 12)
-        explained = bool(lines) and lines[-1].startswith("error: ")
-        message = f"{lines[-1].removeprefix('error: ') if explained else _cause(status)} (log: {step.log})"
-        if step.work.key:
+        message, details = step.log.failure(_cause(status))
+        if step.work.key and step.work.exact:
             self._failures[step.work.key] = message
-        return self._fail(step, message, "" if explained else "".join(f"\n    {line}" for line in lines))
+        return self._fail(step, message, details)
 
-    def _fail(self, step: Step, message: str, details: str = "") -> None:
+    def _fail(self, step: Ticket, message: str, details: str = "") -> None:
         step.course.errors[step.name] = message
         self._display.say(f"failed    {step.label}: {message}{details}")
         self._settle(step, "failed")
 
-    def _settle(self, step: Step, state: State) -> None:
+    def _settle(self, step: Ticket, state: State) -> None:
         if state == "ran":
             self._display.say(f"finished  {step.label} in {time.monotonic() - step.started:,.1f} s")
         self._mark(step.course, step.name, state)
@@ -188,7 +185,7 @@ class Driver:
                 if any(course.states[other] in ("failed", "blocked") for other in course.pipeline.upstream[name]):
                     self._mark(course, name, "blocked")
                 else:
-                    self._ready.append(Step(course, name))
+                    self._ready.append(Ticket(course, name))
 
 
 def summary(courses: list[Course]) -> str:
@@ -232,9 +229,11 @@ def _cause(status: int | None) -> str:
     return f"exit status {status}" if status > 0 else f"ended by signal {-status}"
 
 
-def _last_lines(log: Path, count: int) -> list[str]:
-    try:
-        with log.open(encoding="utf-8", errors="replace") as file:
-            return [line.rstrip() for line in deque(file, count)]
-    except OSError:
-        return []
+def _variables(step: Ticket) -> dict[str, str]:
+    """The driver's settings outrank a worker's own."""
+    home = step.course.pipeline.study.home
+    variables = {name: value for name, value in os.environ.items() if name.startswith("ENSEMBLAB_")}
+    if cache := variables.get("ENSEMBLAB_CACHE"):  # a relative one would go with a sweep's copy
+        variables["ENSEMBLAB_CACHE"] = str(home / Path(cache).expanduser())
+    variables |= {"DVC_ROOT": str(home), "DVC_STAGE": step.name, "PYTHONUNBUFFERED": "1"}
+    return variables | step.course.variables | {"ENSEMBLAB_MIRROR": "off"}  # only the driver writes to MLflow

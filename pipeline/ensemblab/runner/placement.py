@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import sys
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -52,17 +53,56 @@ class Resources:
 def this_machine(device: str | None) -> Machine:
     affinity = tuple(sorted(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else ()
     cores = min(cpu_count(), psutil.cpu_count(logical=False) or cpu_count())  # torch gains nothing from hyperthreads
-    return Machine(os.uname().nodename, cores, affinity, () if device == "cpu" else visible_gpus())
+    return Machine(os.uname().nodename, cores, affinity, _gpus_for(device))
+
+
+def check_device(device: str | None) -> None:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device or "auto"):
+        raise UserError(f"ENSEMBLAB_DEVICE is `{device}`; it takes auto, cpu, cuda or cuda:N.")
 
 
 def visible_gpus() -> tuple[str, ...]:
     """As CUDA_VISIBLE_DEVICES names them. Asking torch would cost seconds."""
-    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        # CUDA stops at the first entry that names no device, such as -1.
-        return tuple(takewhile(re.compile(r"\d+|(GPU|MIG)-.+").fullmatch, map(str.strip, listed.split(","))))
-    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    installed = _installed_gpus()
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return installed
+
+    def exists(entry: str) -> bool:
+        if entry.isdecimal():
+            return not installed or int(entry) < len(installed)
+        if entry.startswith("GPU-"):
+            return not installed or any(uuid.startswith(entry) for uuid in installed)
+        return entry.startswith("MIG-")
+
+    # CUDA stops at the first entry that names no device, such as -1.
+    return tuple(takewhile(exists, map(str.strip, listed.split(","))))
+
+
+def _gpus_for(device: str | None) -> tuple[str, ...]:
+    check_device(device)
+    kind, _, index = (device or "auto").partition(":")
+    if kind != "cuda":
+        return () if kind == "cpu" else visible_gpus()
+    gpus = visible_gpus()
+    count = len(gpus)
+    if not _installed_gpus():  # a container may have GPUs and no nvidia-smi
+        count = int((_output(sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())") or "0")[-1])
+    if int(index or 0) >= count:
+        seen = {0: "no GPU is visible", 1: "only cuda:0 is visible"}.get(count, f"the last GPU is cuda:{count - 1}")
+        raise UserError(f"ENSEMBLAB_DEVICE is `{device}`, but {seen} on {os.uname().nodename}.")
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+        # nvidia-smi counts by bus and CUDA by CUDA_DEVICE_ORDER, so only a number means what it does to torch.
+        gpus = tuple(map(str, range(count)))
+    return gpus[int(index) : int(index) + 1] if index else gpus[:count]
+
+
+def _installed_gpus() -> tuple[str, ...]:
+    return _output("nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader")
+
+
+def _output(*command: str) -> tuple[str, ...]:
     try:
-        return tuple(subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout.split())
+        return tuple(subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout.split())
     except (OSError, subprocess.SubprocessError):
         return ()
 

@@ -5,7 +5,7 @@ from ensemblab.errors import UserError
 from ensemblab.runner.cluster import open_pool
 from ensemblab.runner.display import open_display
 from ensemblab.runner.driver import Course, Driver, stop_requests, summary
-from ensemblab.runner.pipeline import open_pipeline
+from ensemblab.runner.pipeline import SLOWER, installed_dvc
 from ensemblab.runner.placement import Resources
 from ensemblab.study import Study
 from ensemblab.tracking.follower import following, mirroring_is_on
@@ -25,7 +25,8 @@ def run_study(study: Study, asked: Resources) -> None:
 
 def run_stages(study: Study, asked: Resources) -> Course:
     """Run the stale stages of any dvc.yaml. Raises KeyboardInterrupt after a stop, with what finished recorded."""
-    with stop_requests() as stop, open_pipeline(study) as pipeline, open_display(study) as display:
+    dvc = installed_dvc(SLOWER)
+    with stop_requests() as stop, dvc.open_pipeline(study) as pipeline, open_display(study) as display:
         course = Course(pipeline)
         with open_pool(study, asked, display.say) as pool:
             Driver(pool, display, stop).run(iter([course]), ended=lambda _: None)

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -65,6 +65,8 @@ class Launcher:
 
     def run(self, order: Order, placement: Placement, abandoned: Callable[[], bool]) -> int | None:
         """The exit status of the first command that fails, or 0. None if the stage never got to give one."""
+        if (os.environ | order.variables).get("ENSEMBLAB_DEVICE", "").startswith("cuda:") and placement.gpu:
+            order = replace(order, variables=order.variables | {"ENSEMBLAB_DEVICE": "cuda"})  # it sees only that one
         for command in order.commands:
             if self.stopped:
                 return None

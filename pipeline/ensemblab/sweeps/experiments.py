@@ -13,12 +13,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from dvc.repo.experiments.refs import EXPS_NAMESPACE, ExpRefInfo
-
 from ensemblab.errors import UserError
 from ensemblab.runner.git import Git
-from ensemblab.runner.pipeline import Pipeline, open_pipeline
-from ensemblab.runner.repository import Sharing, inside, open_repository
+from ensemblab.runner.pipeline import SLOWER, Sharing, Stages, installed_dvc
 from ensemblab.study import Study
 from ensemblab.sweeps.grid import Point
 
@@ -68,7 +65,10 @@ def take_snapshot(study: Study, scratch: Path) -> Snapshot:
     source = private("ls-files", "--stage", "--", *SOURCE, "*.dvc")
     files = frozenset(map(PurePosixPath, private("ls-files", "-z").split("\0")[:-1]))
     prefix = git("rev-parse", "--show-prefix")
-    return Snapshot(study, git_folder, prefix, baseline, tree, source, files, _shared_cache(study))
+    sharing, changed = installed_dvc(SLOWER).sharing_of(study)
+    if changed:
+        raise UserError(f"{changed[0]} has changed since `dvc add`, and a sweep would use the old one. Add it again.")
+    return Snapshot(study, git_folder, prefix, baseline, tree, source, files, sharing)
 
 
 def check_own_data(snapshot: Snapshot, points: Sequence[Point]) -> None:
@@ -85,7 +85,7 @@ def check_own_data(snapshot: Snapshot, points: Sequence[Point]) -> None:
 @dataclass(frozen=True)
 class Experiment:
     name: str
-    pipeline: Pipeline
+    pipeline: Stages
     baseline: str
     earlier: list[str]  # the refs that already have this name
     git: Git
@@ -95,7 +95,7 @@ class Experiment:
         self.pipeline.write_lock()
         kept = ["dvc.lock", "params.yaml", *self.pipeline.kept_in_git()]
         tree = self.git.tree(lambda path: any(map(path.is_relative_to, kept)))
-        ref = str(ExpRefInfo(self.baseline, self.name))
+        ref = _ref(self.baseline, self.name)
         if ref not in self.earlier or self.git("rev-parse", f"{ref}^{{tree}}") != tree:
             _point_at(self.git, ref, tree, self.baseline, message)
         for other in set(self.earlier) - {ref}:  # it moves to the current commit, since DVC needs names to be unique
@@ -113,7 +113,7 @@ def open_experiment(snapshot: Snapshot, point: Point, scratch: Path) -> Iterator
     git = Git(root, {"GIT_DIR": snapshot.git_folder, "GIT_WORK_TREE": str(top), "GIT_INDEX_FILE": index})
     try:
         git("read-tree", snapshot.tree)
-        earlier = git("for-each-ref", "--format=%(refname)", f"{EXPS_NAMESPACE}/*/*/{name}").split()
+        earlier = git("for-each-ref", "--format=%(refname)", f"refs/exps/*/*/{name}").split()
         if earlier:
             kept = git("ls-tree", "--name-only", earlier[0], *RESULTS).split()  # git may be ignoring reports/
             git("restore", "--staged", "--source", earlier[0], "--", *kept, ":(exclude)reports/sweeps")
@@ -123,7 +123,7 @@ def open_experiment(snapshot: Snapshot, point: Point, scratch: Path) -> Iterator
         for config in (".dvc/config", ".dvc/config.local"):
             if (home.root / config).exists():
                 shutil.copy(home.root / config, root / config)
-        with open_pipeline(Study(root, home.home), snapshot.sharing) as pipeline:
+        with installed_dvc().open_pipeline(Study(root, home.home), snapshot.sharing) as pipeline:
             pipeline.check_out()
             yield Experiment(name, pipeline, snapshot.baseline, earlier, git)
     finally:
@@ -136,7 +136,7 @@ def carry_report(snapshot: Snapshot, experiments: Sequence[str], files: Sequence
     tracked = [str(file) for file in files if PurePosixPath(file.relative_to(root)) in snapshot.files]
     git = Git(root, {"GIT_INDEX_FILE": str(scratch / "carried.index")})
     for name in experiments if tracked else ():
-        ref = str(ExpRefInfo(snapshot.baseline, name))
+        ref = _ref(snapshot.baseline, name)
         git("read-tree", ref)
         git("update-index", "--", *tracked)
         if (tree := git("write-tree")) != git("rev-parse", f"{ref}^{{tree}}"):
@@ -147,11 +147,5 @@ def _point_at(git: Git, ref: str, tree: str, parent: str, message: str) -> None:
     git("update-ref", ref, git.with_identity()("commit-tree", "--no-gpg-sign", tree, "-p", parent, feed=message))
 
 
-def _shared_cache(study: Study) -> Sharing:
-    with open_repository(study.root) as repo, inside(study.root):
-        for stage in repo.index.stages:
-            if stage.is_data_source and (changed := [out for out in stage.outs if out.exists and out.changed()]):
-                raise UserError(
-                    f"{changed[0]} has changed since `dvc add`, and a sweep would use the old one. Add it again."
-                )
-        return Sharing(repo.cache.local_cache_dir, str(Path(repo.site_cache_dir) / "sweeps"))
+def _ref(baseline: str, name: str) -> str:
+    return f"refs/exps/{baseline[:2]}/{baseline[2:]}/{name}"

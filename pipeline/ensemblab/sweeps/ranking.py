@@ -36,26 +36,29 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Row:
+class Standing:
     tried: Tried
     score: Score | None
     rank: int | None = None
+
+
+Row = Standing  # its earlier name
 
 
 @dataclass(frozen=True)
 class Ranking:
     """`rows` are in the grid's order. `split` is "test" only with a `refusal`, which says why there are no ranks."""
 
-    rows: list[Row]
+    rows: list[Standing]
     split: str
     refusal: str | None
 
     @property
-    def best_first(self) -> list[Row]:
+    def best_first(self) -> list[Standing]:
         return sorted(self.rows, key=lambda row: (row.rank or 0) if row.score else len(self.rows) + 1)
 
     @property
-    def winner(self) -> Row | None:
+    def winner(self) -> Standing | None:
         return next((row for row in self.rows if row.rank == 1), None)
 
     @property
@@ -84,7 +87,9 @@ def rank(points: Sequence[Tried]) -> Ranking:
     # Rounded, so that equal counts of right answers tie however they are spread over the runs.
     keys = {index: (-round(s.accuracy.mean, 9), s.nll) for index, s in enumerate(scores) if s and not refusal}
     ranks = {index: place for place, index in enumerate(sorted(keys, key=keys.__getitem__), 1)}
-    return Ranking([Row(tried, scores[index], ranks.get(index)) for index, tried in enumerate(points)], split, refusal)
+    return Ranking(
+        [Standing(tried, scores[index], ranks.get(index)) for index, tried in enumerate(points)], split, refusal
+    )
 
 
 def _among(tried: Tried, jobs: Iterable[Job]) -> list[Record]:

@@ -12,7 +12,7 @@ from ensemblab.report.escape import one_line
 from ensemblab.report.figures import canvas
 from ensemblab.report.tables import model
 from ensemblab.report.tables.formats import write_table
-from ensemblab.sweeps.ranking import Ranking, Row
+from ensemblab.sweeps.ranking import Ranking, Standing
 
 SPLITS = {"val": "Validation", "test": "Test"}
 
@@ -65,7 +65,7 @@ def _table(ranking: Ranking) -> model.Table:
     return model.Table("table", title, caption.strip(), columns, rows, notes=[note for note in notes if note])
 
 
-def _row(row: Row) -> model.Row:
+def _row(row: Standing) -> model.Row:
     score, tried = row.score, row.tried
     return model.Row(
         [
