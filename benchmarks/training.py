@@ -8,6 +8,7 @@ They take turns, an epoch of random images at a time, and the median counts.
 
 import argparse
 import multiprocessing
+import os
 import resource
 import statistics
 import sys
@@ -29,6 +30,7 @@ from ensemblab.config.methods import METHODS
 from ensemblab.config.settings import Distillation, Network, Recipe, SteLayers
 from ensemblab.config.specs import Job
 from ensemblab.studies.estimate import random_data, untrained
+from ensemblab.threads import wait_politely
 from ensemblab.training.device import Runtime, set_up
 
 CIFAR_NETWORKS = ("vgg16", "preresnet164", "wrn28x10")
@@ -40,6 +42,7 @@ class Case:
     method: str
     cpu_batches: int  # an epoch's length on a CPU; a GPU gets 50,000 images
     shape: tuple[int, int, int] = (32, 32, 3)
+    epochs: int = 300  # the papers' length, which decides whether a GPU compiles
 
     def job(self) -> Job:
         ste = self.method.startswith("ste")
@@ -50,7 +53,7 @@ class Case:
             model=self.arch,
             seed=1,
             network=Network(arch=self.arch),
-            recipe=Recipe(lr=1e-4, pad=0 if ste else 4, flip=not ste),
+            recipe=Recipe(epochs=self.epochs, lr=1e-4, pad=0 if ste else 4, flip=not ste),
             ine=Distillation() if self.method == "ine" else None,
             ste=SteLayers(restore_best=False) if ste else None,
         )
@@ -58,13 +61,13 @@ class Case:
 
 CASES = {
     "vgg16": Case("vgg16", "sgd", 2),
-    "ine": Case("vgg16", "ine", 2),
+    "ine": Case("vgg16", "ine", 2, epochs=60),
     "preresnet164": Case("preresnet164", "sgd", 2),
     "wrn28x10": Case("wrn28x10", "sgd", 1),
     "ste_dropout": Case("lenet5", "ste_dropout", 8),
     "ste_dropconnect": Case("lenet5", "ste_dropconnect", 8),
-    "default_cnn": Case("small-cnn", "sgd", 36, (28, 28, 1)),
-    "default_lenet": Case("small-lenet", "ste_dropout", 36, (28, 28, 1)),
+    "default_cnn": Case("small-cnn", "sgd", 36, (28, 28, 1), 10),
+    "default_lenet": Case("small-lenet", "ste_dropout", 36, (28, 28, 1), 10),
 }
 
 epoch: Callable[[], object]  # of the contender that lives in this process
@@ -114,9 +117,12 @@ def race(
         pools = {}
         for name, entry in entries.items():
             arguments = (images, runtime.device, *entry)
+            # A process reads this as it starts. The baseline keeps OpenMP's default, as a plain script does.
+            os.environ.pop("OMP_WAIT_POLICY", None) if entry[1] is None else wait_politely()
             pools[name] = stack.enter_context(
                 ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), enter, arguments)
             )
+            pools[name].submit(int).result()
             stack.callback(pools[name].submit, leave)
         laps = [
             {name: pool.submit(timed_epoch, runtime.device).result() for name, pool in pools.items()}

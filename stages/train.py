@@ -14,6 +14,7 @@ from ensemblab.config.specs import DataSpec, Job
 from ensemblab.errors import plain_errors
 from ensemblab.results.folder import write_skipped
 from ensemblab.study import Study
+from ensemblab.threads import wait_politely
 from ensemblab.tracking.follower import following
 
 
@@ -53,6 +54,7 @@ def tie_to_dvc() -> int:
 
 
 if __name__ == "__main__":
+    wait_politely()
     with plain_errors():
         for stop in (signal.SIGTERM, signal.SIGINT):
             signal.signal(stop, signal.default_int_handler)

@@ -39,6 +39,14 @@ def job_of(plan, method):
     return next(job for job in plan.jobs if job.method == method)
 
 
+def changed(job, **changes):
+    """`recipe__lr=1` stands for job.recipe.lr."""
+    for key, value in changes.items():
+        part, _, field = key.partition("__")
+        job = job.model_copy(update={part: getattr(job, part).model_copy(update={field: value}) if field else value})
+    return job
+
+
 def train(study, plan, job):
     data = next(spec for spec in plan.datasets if spec.name == job.dataset)
     return run_job(study, job, data, method_class(job))
@@ -51,21 +59,21 @@ def train_all(study):
     return plan
 
 
-def trainer_of(study, job, scratch, runtime=None):
+def trainer_of(study, job, scratch, runtime=None, method=None, graphs=None):
     data, teacher = read_data(study.data(job.dataset)), provenance.teacher_weights(study, job)
     bench = Workbench(job, data, runtime or set_up(job.precision), Shelf(scratch), study.networks, teacher)
-    return Trainer(method_class(job)(bench))
+    return Trainer((method or method_class(job))(bench), graphs=graphs)
 
 
 def train_until_killed(study, plan, job, steps):
     """For a process of its own, which checkpoints every epoch and is killed after this many steps."""
     checkpoint.WORK_PER_SAVE = 0
-    real_step = FusedSgd.step
+    real_update = FusedSgd.update
 
-    def step(self, lr):
-        real_step(self, lr)
-        if self.steps == steps:
+    def update(self, lr):
+        real_update(self, lr)
+        if self.steps + 1 == steps:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    FusedSgd.step = step
+    FusedSgd.update = update
     train(study, plan, job)

@@ -15,6 +15,7 @@ STAGES = {name: stage.get("do", stage) for name, stage in read_yaml(REPOSITORY /
 EXEMPT = {
     "pipeline/ensemblab/__init__.py": "only names the public API",
     "pipeline/ensemblab/moved.py": "only names modules",
+    "pipeline/ensemblab/threads.py": "only sets how threads wait",
     "pipeline/ensemblab/errors.py": "only words failures",
     "pipeline/ensemblab/study.py": "only names paths",
     "pipeline/ensemblab/config": "whatever it decides is in the spec, which is a dependency",

@@ -130,10 +130,12 @@ def test_a_signal_stops_a_stage_cleanly_and_says_how_to_go_on(copied, sent):
     command = [sys.executable, "-m", "stages.train", job_of(prepared(study), "sgd").name]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, cwd=study.root, env=environment(ENSEMBLAB_MIRROR="off"), **options) as stage:
-        first = stage.stdout.readline()
+        first, second = stage.stdout.readline(), stage.stdout.readline()
         stage.send_signal(sent)
         output = stage.stdout.read()
-    assert "epoch 1/100000" in first
+    assert "toy/cnn/sgd/seed1: on " in first
+    assert " CPU, 1 thread" in first
+    assert "epoch 1/100000" in second
     assert stage.returncode == 130
     assert output.strip() == "Stopped. Run the same command again to go on from the last checkpoint."
     assert [read_live(path).record.status for path in live_files(study)] == ["killed"]

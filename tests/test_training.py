@@ -16,18 +16,10 @@ from ensemblab.results.planned import read_planned
 from ensemblab.training import optimizer
 from ensemblab.training.device import set_up
 from ensemblab.training.randomness import generator
-from jobs import job_of, prepared, train, trainer_of
+from jobs import changed, job_of, prepared, train, trainer_of
 from studies import edit_params
 
 STEPS_PER_EPOCH = 3  # 72 training images in batches of 32
-
-
-def changed(job, **changes):
-    """`recipe__lr=1` stands for job.recipe.lr."""
-    for key, value in changes.items():
-        part, _, field = key.partition("__")
-        job = job.model_copy(update={part: getattr(job, part).model_copy(update={field: value}) if field else value})
-    return job
 
 
 def test_every_single_network_method_takes_the_same_number_of_optimiser_steps(copied, monkeypatch):
@@ -183,7 +175,7 @@ def test_compiling_happens_once_whatever_the_rate_and_the_last_batch(trained, tm
         return graph
 
     monkeypatch.setattr(
-        torch, "compile", lambda function, mode, dynamic: real_compile(function, backend=backend, dynamic=dynamic)
+        torch, "compile", lambda function, dynamic: real_compile(function, backend=backend, dynamic=dynamic)
     )
     for method in ("sgd", "ine", "ste_dropconnect"):
         graphs.clear()

@@ -11,6 +11,7 @@ from ensemblab import __version__
 from ensemblab.cli import deploy, parallel, studies, tracking
 from ensemblab.cli.own_code import defer_to_study
 from ensemblab.errors import TRACEBACK, plain_errors
+from ensemblab.threads import wait_politely
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(studies.init)
@@ -42,6 +43,7 @@ def options(
 
 
 def main() -> None:
+    wait_politely()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with plain_errors():
         defer_to_study(sys.argv[1:])

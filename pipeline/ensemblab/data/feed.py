@@ -33,26 +33,45 @@ class Feed:
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
             self.images = torch.from_numpy(split.images).to(device if self.resident else "cpu")
         self.labels = torch.from_numpy(split.labels).to(device)
+        # Where streamed images arrive. A graph reads its input from one address.
+        rows = 0 if self.resident else max(self.sizes)
+        self.buffer = torch.zeros(rows, *self.images.shape[1:], dtype=torch.uint8, device=device)
 
     def __len__(self) -> int:
         """The number of batches."""
         return len(self.sizes)
 
-    def shuffled(self, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
-        """One augmented epoch. Its randomness is drawn on the CPU up front, so it is the same on any device."""
+    def draw(self, generator: torch.Generator) -> Tensor:
+        """An epoch's (4, n) image indices, tops, lefts and flips. Drawn on the CPU, they are the same on any device."""
         order = torch.randperm(len(self.labels), generator=generator)
-        draws = [part.to(self.device).split(self.sizes) for part in self.transform.draw(len(order), generator)]
-        labels = self.labels[order.to(self.device)].split(self.sizes)
-        for index, images in enumerate(self._read(order)):
-            chosen = Draws(*(part[index] for part in draws)) if self.transform.random else None
-            yield self.transform(images, chosen), labels[index]
+        return torch.stack([order, *(part.long() for part in self.transform.draw(len(order), generator))])
 
-    def in_order(self) -> Iterator[Tensor]:
-        return map(self.transform, self._read(torch.arange(len(self.labels))))
+    def fill(self, draws: Tensor) -> Iterator[int]:
+        """Each batch's size, once `batch` can be called for it."""
+        if self.resident:
+            yield from self.sizes
+            return
+        for images in self._stream(draws[0].split(self.sizes)):
+            self.buffer[: len(images)].copy_(images)  # this waits for the step before, so the host cannot run away
+            yield len(images)
 
-    def _read(self, order: Tensor) -> Iterator[Tensor]:
-        batches = order.to(self.images.device).split(self.sizes)
-        return (self.images.index_select(0, batch) for batch in batches) if self.resident else self._stream(batches)
+    def batch(self, draws: Tensor) -> tuple[Tensor, Tensor]:
+        """The augmented images and labels of these columns of an epoch's draws, which are on the device."""
+        chosen, top, left, flip = draws
+        images = self.images.index_select(0, chosen) if self.resident else self.buffer[: len(chosen)]
+        crops = Draws(top, left, flip.bool()) if self.transform.random else None
+        return self.transform(images, crops), self.labels.index_select(0, chosen)
+
+    def shuffled(self, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
+        """One augmented epoch."""
+        draws = self.draw(generator)
+        for _, columns in zip(self.fill(draws), draws.to(self.device).split(self.sizes, dim=1), strict=True):
+            yield self.batch(columns)
+
+    def in_order(self, batch_size: int | None = None) -> Iterator[Tensor]:
+        sizes = batch_sizes(len(self.labels), batch_size) if batch_size else self.sizes
+        batches = self.images.split(sizes) if self.resident else self._stream(torch.arange(sum(sizes)).split(sizes))
+        return (self.transform(images.to(self.device)) for images in batches)
 
     def _stream(self, batches: Sequence[Tensor]) -> Iterator[Tensor]:
         def fetch(batch: Tensor) -> Tensor:
@@ -64,4 +83,4 @@ class Feed:
             for upcoming in range(AHEAD, len(batches) + AHEAD):
                 if upcoming < len(batches):
                     ahead.append(readers.submit(fetch, batches[upcoming]))
-                yield ahead.popleft().result().to(self.device, non_blocking=True)
+                yield ahead.popleft().result()

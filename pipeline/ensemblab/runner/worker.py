@@ -16,6 +16,7 @@ from distributed import get_worker
 
 from ensemblab import __version__
 from ensemblab.runner.placement import Machine, Placement, this_machine
+from ensemblab.threads import wait_politely
 
 LIBRARIES = ("torch", "torchvision", "timm", "numpy", "scipy", "pandas", "pillow", "pydantic", "safetensors")
 
@@ -102,6 +103,7 @@ class Launcher:
             self._hang_up()
             path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
             self._placement = placement
+            wait_politely()
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", str(Path(__file__).with_name("warm.py"))],
                 stdin=subprocess.PIPE,

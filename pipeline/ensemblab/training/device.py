@@ -9,22 +9,30 @@ from typing import Literal
 import torch
 
 from ensemblab.config.settings import Precision
-from ensemblab.errors import UserError
+from ensemblab.errors import UserError, warn
+from ensemblab.training.gpus import unusable_gpu
 
 
 @dataclass(frozen=True)
 class Runtime:
+    """`compiled` is None where a job that is captured decides for itself."""
+
     device: torch.device
     precision: Literal["float32", "bf16"]
-    compiled: bool = False
+    compiled: bool | None = False
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast("cuda" if self.device.type == "cuda" else "cpu", torch.bfloat16, self.precision == "bf16")
+    def autocast(self, cached: bool = True) -> torch.autocast:
+        kind = "cuda" if self.device.type == "cuda" else "cpu"
+        return torch.autocast(kind, torch.bfloat16, self.precision == "bf16", cache_enabled=cached)
+
+    @property
+    def captures(self) -> bool:
+        return self.device.type == "cuda" and _switch("ENSEMBLAB_CAPTURE") is not False
 
     @property
     def name(self) -> str:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else f"{platform.machine()} CPU"
-        return name + ", compiled" * self.compiled
+        return name + ", compiled" * bool(self.compiled)
 
     @property
     def room(self) -> int:
@@ -37,11 +45,11 @@ class Runtime:
 
 
 def set_up(precision: Precision = "auto", deterministic: bool = False) -> Runtime:
-    device = _find_device()
+    device = find_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.allow_tf32 = False  # float32 means float32, in saved logits above all
-        torch.backends.cudnn.benchmark = os.environ.get("ENSEMBLAB_AUTOTUNE") == "1" and not deterministic
+        torch.backends.cudnn.benchmark = _switch("ENSEMBLAB_AUTOTUNE") is not False and not deterministic
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
@@ -49,7 +57,13 @@ def set_up(precision: Precision = "auto", deterministic: bool = False) -> Runtim
         _keep_freed_memory()
     if precision == "auto":
         precision = "bf16" if has_native_bf16(device) else "float32"
-    return Runtime(device, precision, compiled=os.environ.get("ENSEMBLAB_COMPILE") == "1")
+    return Runtime(device, precision, compiled=_switch("ENSEMBLAB_COMPILE"))
+
+
+def _switch(variable: str) -> bool | None:
+    if (value := os.environ.get(variable, "")) not in ("", "0", "1"):
+        raise UserError(f"{variable} is `{value}`; it takes 1 or 0. Unset, it leaves the choice to ensemblab.")
+    return value == "1" if value else None
 
 
 def has_native_bf16(device: torch.device) -> bool:
@@ -67,13 +81,19 @@ def _keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
-def _find_device() -> torch.device:
+def find_device() -> torch.device:
     asked = os.environ.get("ENSEMBLAB_DEVICE") or "auto"
     kind, _, index = asked.partition(":")
-    if asked == "cpu" or (asked == "auto" and not torch.cuda.is_available()):
+    if asked == "cpu":
         return torch.device("cpu")
     if kind not in ("auto", "cuda") or not (index or "0").isdecimal():
         raise UserError(f"ENSEMBLAB_DEVICE is `{asked}`; it takes auto, cpu, cuda or cuda:N.")
-    if int(index or 0) >= torch.cuda.device_count():
-        raise UserError(f"ENSEMBLAB_DEVICE is `{asked}`, but torch sees {torch.cuda.device_count()} GPUs.")
-    return torch.device("cuda", int(index or 0))
+    number, count = int(index or 0), torch.cuda.device_count() if torch.cuda.is_available() else 0
+    fault = unusable_gpu(number) if number < count or not count else None
+    if asked == "auto" and not count:
+        if fault:
+            warn(f"Running on the CPU. {fault}")
+        return torch.device("cpu")
+    if fault or number >= count:
+        raise UserError(fault or f"ENSEMBLAB_DEVICE is `{asked}`, but torch sees {count} GPUs.")
+    return torch.device("cuda", number)

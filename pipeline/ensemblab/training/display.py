@@ -7,8 +7,11 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import NamedTuple
 
+import torch
+
 from ensemblab.config.specs import Job
 from ensemblab.results.record import Row
+from ensemblab.training.device import Runtime
 
 SECONDS_BETWEEN_LINES = 30
 
@@ -16,6 +19,13 @@ SECONDS_BETWEEN_LINES = 30
 class Display(NamedTuple):
     on_step: Callable[[], None]
     on_epoch: Callable[[Row], None]
+
+
+def announce(job: Job, runtime: Runtime) -> None:
+    """A job's first line."""
+    threads = torch.get_num_threads()
+    detail = f"{threads} thread{'s' * (threads > 1)}" if runtime.device.type == "cpu" else runtime.device
+    print(f"{job.name}: on {runtime.name}, {detail}, in {runtime.precision}", flush=True)
 
 
 @contextmanager

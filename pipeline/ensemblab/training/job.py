@@ -24,7 +24,7 @@ from ensemblab.study import Study
 from ensemblab.training import provenance
 from ensemblab.training.checkpoint import Checkpoints
 from ensemblab.training.device import set_up
-from ensemblab.training.display import display
+from ensemblab.training.display import announce, display
 from ensemblab.training.loop import Trainer
 from ensemblab.training.method import Method, count_parameters
 from ensemblab.training.shelf import Shelf
@@ -42,6 +42,7 @@ def run_job(study: Study, job: Job, data_spec: DataSpec, make_method: Callable[[
         earlier = _earlier_attempt(work)
         # A resumed job keeps its precision, even on hardware that would have chosen the other.
         runtime = set_up(earlier.environment.precision if earlier else job.precision, job.deterministic)
+        announce(job, runtime)
         bench = Workbench(job, data, runtime, Shelf(work), study.networks, provenance.teacher_weights(study, job))
         if network_hash(job.network, study.networks) != job.network_hash:  # DVC would file the run under the old one
             raise UserError(f"{job.name}: networks/ has changed since the plan was made. Run the same command again.")

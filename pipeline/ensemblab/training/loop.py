@@ -11,30 +11,33 @@ from ensemblab.errors import UserError
 from ensemblab.results.record import Row
 from ensemblab.training.method import Method
 from ensemblab.training.optimizer import FusedSgd
+from ensemblab.training.pace import Graphs, Pace
 from ensemblab.training.randomness import generator, reseed
+from ensemblab.training.step import Step
 
 
 class Trainer:
     """`history`, the method's state and the optimiser's are all that a restart needs."""
 
-    def __init__(self, method: Method, on_step: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, method: Method, on_step: Callable[[], None] = lambda: None, graphs: Graphs | None = None
+    ) -> None:
         self.method, self.on_step = method, on_step
         self.job, self.runtime = method.bench.job, method.bench.runtime
         self.optimizer = FusedSgd(method.model, self.job.recipe)
+        self.step = Step(method, self.optimizer)
+        self.pace = Pace(self.step, graphs)
         self.history: list[Row] = []
-        self.full_batch_loss = method.loss
-        if self.runtime.compiled:
-            # Only the loss of a full batch is compiled, so neither a new rate nor a short last batch recompiles.
-            graphs = "reduce-overhead" if self.runtime.device.type == "cuda" else None
-            self.full_batch_loss = torch.compile(method.loss, mode=graphs, dynamic=False)
 
     def epochs(self) -> Iterator[Row]:
         """Train the epochs that are left, pausing after each with its row of the history."""
         for epoch in self.job.epochs[len(self.history) :]:
+            self.method.model.train()
+            self.pace.prepare()  # capturing and compiling are start-up, and so off the clock
             started = time.perf_counter()
             losses, correct = self.train_epoch(epoch)
             self.method.end_epoch(epoch)
-            self.runtime.wait()  # the only place where the host waits for training
+            self.runtime.wait()
             seconds = time.perf_counter() - started + (self.history[-1]["seconds"] if self.history else 0)
 
             first_step = self.optimizer.steps - len(losses)
@@ -55,22 +58,18 @@ class Trainer:
             yield row
 
     def train_epoch(self, epoch: int) -> tuple[Tensor, Tensor]:
-        """Each step's loss and the count of right answers. Both stay on the device: nothing here waits for it."""
-        method, feed = self.method, self.method.bench.feeds["train"]
-        losses = torch.zeros(len(feed), device=self.runtime.device)
-        correct = torch.zeros((), dtype=torch.int64, device=self.runtime.device)
-        reseed(self.job.seed, "noise", epoch)
-        method.model.train()
-        for index, (images, labels) in enumerate(feed.shuffled(generator(self.job.seed, "batches", epoch))):
-            compute = self.full_batch_loss if len(labels) == self.job.recipe.batch_size else method.loss
-            with self.runtime.autocast():
-                loss, logits = compute(images, labels)
-            loss.backward()
-            self.optimizer.step(method.rate(self.optimizer.steps))
-            losses[index] = loss.detach()
-            correct += (logits.argmax(-1) == labels).sum()
-            self.on_step()
-        return losses, correct
+        """Each step's loss and the count of right answers, both on the device."""
+        step, seed = self.step, self.job.seed
+        self.method.model.train()
+        self.pace.prepare()
+        draws = step.feed.draw(generator(seed, "batches", epoch))
+        step.load(draws, self.optimizer.steps)
+        with self.pace.epoch(reseed(seed, "noise", epoch)) as take_step:
+            for size in step.feed.fill(draws):
+                take_step(size)
+                self.optimizer.steps += 1
+                self.on_step()
+        return step.losses.clone(), step.correct.clone()
 
     def _diverged(self, epoch: int, step: int) -> UserError:
         job = self.job

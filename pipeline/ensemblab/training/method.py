@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -33,6 +34,11 @@ class Method(ABC):
         self.steps = self.recipe.epochs * bench.steps_per_epoch
         self.model = bench.network if model is None else model
         self.state = nn.ModuleDict({"model": self.model})
+        self.steps_done = torch.zeros((), dtype=torch.int64, device=bench.runtime.device)
+
+    def can_be_captured(self) -> bool:
+        """A subclass does not inherit the declaration, since it may add Python that a graph would leave out."""
+        return bool(vars(type(self)).get("capturable", type(self).__module__.startswith("ensemblab.")))
 
     @abstractmethod
     def rate(self, step: int) -> float: ...
@@ -41,6 +47,9 @@ class Method(ABC):
         """The float32 loss, and the (batch, classes) logits. This runs under autocast."""
         logits = self.model(images).float()
         return F.cross_entropy(logits, labels), logits
+
+    def end_step(self) -> None:  # noqa: B027
+        """After each update, without gradients. It is part of the step, so count with the tensor `steps_done`."""
 
     def end_epoch(self, epoch: int) -> None:  # noqa: B027
         """Work that is part of training, and so on its clock."""

@@ -18,9 +18,13 @@ class FusedSgd:
         self.velocities = [torch.zeros_like(parameter) for parameter in self.parameters]
         self.steps = 0
 
-    @torch.no_grad()
     def step(self, lr: float) -> None:
-        """Apply the gradients, and clear them."""
+        self.update(lr)
+        self.steps += 1
+
+    @torch.no_grad()
+    def update(self, lr: Tensor | float) -> None:
+        """Apply the gradients, and clear them. A graph can replay this, so whoever takes the step counts it."""
         used = [(p, p.grad, v) for p, v in zip(self.parameters, self.velocities, strict=True) if p.grad is not None]
         parameters, gradients, velocities = map(list, zip(*used, strict=True))
         sgd(
@@ -28,7 +32,7 @@ class FusedSgd:
             gradients,
             velocities,
             fused=True,
-            lr=lr,
+            lr=lr,  # type: ignore[arg-type]
             momentum=self.recipe.momentum,
             nesterov=self.recipe.nesterov and self.recipe.momentum > 0,
             weight_decay=self.recipe.weight_decay,
@@ -37,7 +41,6 @@ class FusedSgd:
         )
         for parameter in parameters:
             parameter.grad = None
-        self.steps += 1
 
     def state_dict(self) -> dict[str, Tensor]:
         return {"steps": torch.tensor(self.steps), **{str(i): velocity for i, velocity in enumerate(self.velocities)}}

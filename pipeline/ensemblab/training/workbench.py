@@ -42,6 +42,7 @@ class Workbench:
             for split in SPLITS
             if data.info.counts[split]
         }
+        self.evaluation_batch = evaluation_batch(job, runtime, self.preprocessing)
         reseed(job.seed, "method")  # for the layers that the method is about to add
 
     @property
@@ -64,7 +65,14 @@ class Workbench:
     @torch.no_grad()
     def _predict(self, model: nn.Module, split: str) -> Tensor:
         model.eval()
-        return torch.cat([model(images).float() for images in self.feeds[split].in_order()], dim=-2)
+        while True:
+            try:
+                batches = self.feeds[split].in_order(self.evaluation_batch)
+                return torch.cat([model(images).float() for images in batches], dim=-2)
+            except torch.OutOfMemoryError:
+                if self.evaluation_batch <= 2:
+                    raise
+                self.evaluation_batch //= 2
 
     def _build(self, networks: Path, teacher: Path | None) -> tuple[Preprocessing, nn.Module]:
         spec, info = self.job.network, self.data.info
@@ -81,6 +89,14 @@ class Workbench:
         if spec.weights and (own := getattr(network, "pretrained_cfg", None)):
             preprocessing = preprocessing.model_copy(update={"mean": list(own["mean"]), "std": list(own["std"])})
         return preprocessing, network
+
+
+def evaluation_batch(job: Job, runtime: Runtime, preprocessing: Preprocessing) -> int:
+    """The size to try first. A CPU gains nothing from a larger one, and equal bits cannot depend on free memory."""
+    if runtime.device.type != "cuda" or job.deterministic:
+        return job.recipe.batch_size
+    height, width = preprocessing.size
+    return max(job.recipe.batch_size, min(4096, 2**25 // (height * width)))  # beyond these, kernels' indices overflow
 
 
 def _fastest_layout(network: nn.Module, preprocessing: Preprocessing, classes: int, job: Job) -> nn.Module:

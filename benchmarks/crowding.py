@@ -1,0 +1,69 @@
+"""Time a job of the default study on an idle machine, and beside one busy process.
+
+    python benchmarks/crowding.py [--rounds 3]
+
+Each job is the whole stage, as `dvc repro` starts it. The ways take turns, and the median counts.
+"""
+
+import argparse
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from ensemblab.studies.scaffold import create_study, presets
+
+WAYS = {
+    "One thread": {"OMP_NUM_THREADS": "1"},
+    "All cores, waiting asleep (the default)": {},
+    "All cores, spinning (OpenMP's default)": {"GOMP_SPINCOUNT": "300000"},
+}
+PATIENCE = 60  # seconds
+
+
+def stage(folder: Path, *arguments: str, **variables: str) -> float:
+    started = time.perf_counter()
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith(("OMP_", "GOMP_"))}
+    environment = {**inherited, "ENSEMBLAB_MIRROR": "off", "ENSEMBLAB_DEVICE": "cpu", **variables}
+    try:
+        command = [sys.executable, "-m", *arguments]
+        subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True, timeout=PATIENCE)
+    except subprocess.TimeoutExpired:
+        shutil.rmtree(folder / ".ensemblab" / "work")  # or the next job would resume
+        return float("inf")
+    return time.perf_counter() - started
+
+
+def medians(folder: Path, rounds: int) -> list[str]:
+    job = ("stages.train", "fashion/cnn/sgd_teacher/seed1")
+    laps = [[stage(folder, *job, **variables) for variables in WAYS.values()] for _ in range(rounds)]
+    times = map(statistics.median, zip(*laps, strict=True))
+    return [f"{seconds:.1f}" if seconds < PATIENCE else f"over {PATIENCE}" for seconds in times]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", default=3, type=int)
+    rounds = parser.parse_args().rounds
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch) / "study"
+        create_study(folder, presets()["default"].read_text(encoding="utf-8"))
+        stage(folder, "stages.plan")
+        stage(folder, "stages.prepare", "fashion")
+        idle = medians(folder, rounds)
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+            try:
+                busy = medians(folder, rounds)
+            finally:
+                neighbour.kill()
+    print("| Threads | Idle, s | Beside a busy process, s |\n| --- | ---: | ---: |")
+    for row in zip(WAYS, idle, busy, strict=True):
+        print(f"| {' | '.join(row)} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""One training step for every device: gather, augment, forward, backward, update."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ensemblab.training.method import Method
+from ensemblab.training.optimizer import FusedSgd
+
+Loss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class Step:
+    """Whatever differs from one step to the next is read on the device, through `cursor`.
+
+    So a step needs nothing from Python but its batch size, and a CUDA graph can replay it.
+    """
+
+    def __init__(self, method: Method, optimizer: FusedSgd) -> None:
+        self.method, self.optimizer = method, optimizer
+        self.feed, self.runtime = method.bench.feeds["train"], method.bench.runtime
+        self.full_batch_loss: Loss = method.loss
+        device = self.runtime.device
+        self.draws = torch.zeros_like(self.feed.draw(torch.Generator()), device=device)
+        self.rates, self.losses = (torch.zeros(len(self.feed), device=device) for _ in range(2))
+        self.cursor = torch.zeros(1, dtype=torch.int64, device=device)
+        self.correct = torch.zeros((), dtype=torch.int64, device=device)
+
+    def load(self, draws: Tensor, first: int) -> None:
+        """Put an epoch on the device, whose `first` step is that of the job. A graph holds addresses, so in place."""
+        self.draws.copy_(draws)
+        self.rates.copy_(torch.tensor([self.method.rate(first + step) for step in range(len(self.feed))]))
+        self.method.steps_done.fill_(first)
+        self.cursor.zero_()
+        self.correct.zero_()
+
+    def __call__(self, size: int) -> None:
+        full = self.method.recipe.batch_size
+        at = self.cursor * full + torch.arange(size, device=self.cursor.device)
+        images, labels = self.feed.batch(self.draws.index_select(1, at))
+        with self.runtime.autocast(cached=False):  # a graph would go on using the first step's cast weights
+            loss, logits = (self.full_batch_loss if size == full else self.method.loss)(images, labels)
+        loss.backward()
+        with torch.no_grad():
+            self.optimizer.update(self.rates.index_select(0, self.cursor)[0])
+            self.method.steps_done += 1
+            self.method.end_step()
+            self.losses.index_copy_(0, self.cursor, loss.detach().float()[None])
+            self.correct += (logits.argmax(-1) == labels).sum()
+            self.cursor += 1
+
+    def rehearse(self, size: int) -> None:
+        """A step on the epoch's first batch, for a caller who will undo it."""
+        self.cursor.zero_()
+        self(size)
