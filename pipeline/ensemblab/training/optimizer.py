@@ -32,7 +32,7 @@ class FusedSgd:
             gradients,
             velocities,
             fused=True,
-            lr=lr,  # type: ignore[arg-type]
+            lr=lr,
             momentum=self.recipe.momentum,
             nesterov=self.recipe.nesterov and self.recipe.momentum > 0,
             weight_decay=self.recipe.weight_decay,

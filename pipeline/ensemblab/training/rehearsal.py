@@ -50,7 +50,8 @@ def why_eager(step: Step) -> str | None:
         for size in set(step.feed.sizes):
             traces = []
             for _ in range(2):
-                with Kernels(step.runtime.device) as kernels, _Reads(kernels.faults):
+                kernels = Kernels(step.runtime.device)
+                with kernels, _Reads(kernels.faults):
                     step.rehearse(size)
                 if kernels.faults:
                     return kernels.faults[0]
@@ -66,7 +67,7 @@ class Kernels(TorchDispatchMode):
     """Notes each operation with its Python arguments, and those that a graph cannot hold."""
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.device = device
         self.trace: list[str] = []
         self.faults: list[str] = []
