@@ -1,6 +1,7 @@
 """A real study, trained in parallel, on a cluster that loses a worker, and handed to a colleague."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -20,7 +21,7 @@ from ensemblab.runner.placement import Resources
 from ensemblab.runner.run import raise_failures, run_stages
 from ensemblab.study import Study
 from ensemblab.tracking.store import UID, open_store
-from studies import environment, make_study, run, tiny_params, write_npz
+from studies import REPOSITORY, environment, make_study, run, tiny_params, write_npz
 from test_runner import stage, stub_study
 
 TEACHER, STUDENT = "toy/cnn/sgd_teacher/seed1", "toy/cnn/ine-plain/seed1"
@@ -128,17 +129,21 @@ def test_the_driver_mirrors_every_curve_and_the_report(parallel):
 
 
 def test_a_colleague_gets_the_report_and_mlflow_without_training(parallel, tmp_path):
-    run(parallel, "dvc", "remote", "add", "--default", "team", tmp_path / "remote")
-    run(parallel, "dvc", "push")
-    run(parallel, "git", "add", "--all")
-    run(parallel, "git", "-c", "user.name=A", "-c", "user.email=a@localhost", "commit", "--message", "Results")
-    run(parallel, "git", "clone", parallel.root, tmp_path / "clone")
-    clone = Study.at(tmp_path / "clone")
-    run(clone, "dvc", "pull")
-    (clone.reports / "runs.csv").unlink()
-    output = run(clone, "dvc", "repro").stdout
-    assert "stages.report" in output
+    """By the manual's commands, with git set to convert line endings."""
+    share, fetch = re.findall(r"(?s)```sh\n(.*?)```", (REPOSITORY / "docs/parallel.md").read_text())[-2:]
+    settings = tmp_path / "gitconfig"
+    settings.write_text("[core]\nautocrlf = true\n[user]\nname = A\nemail = a@localhost\n")
+    run(parallel, "git", "clone", "--bare", ".", tmp_path / "origin")
+    run(parallel, "git", "remote", "add", "origin", tmp_path / "origin")
+    run(parallel, "git", "push", "--set-upstream", "origin", "HEAD")
+    run(parallel, "sh", "-ec", share.replace("/mnt/team", str(tmp_path)), GIT_CONFIG_GLOBAL=str(settings))
+    output = run(
+        Study.at(tmp_path), "sh", "-ec", fetch.replace("URL", "origin"), GIT_CONFIG_GLOBAL=str(settings)
+    ).stdout
     assert "stages.train" not in output
+    clone = Study.at(tmp_path / "study")
+    (clone.root / "dvc.lock").unlink()  # so only the run cache knows these jobs
+    assert "Stale: 0 jobs" in run(clone, "ensemblab", "check").stdout
     assert (clone.reports / "runs.csv").read_bytes() == (parallel.reports / "runs.csv").read_bytes()
     assert curves(clone) == {TEACHER: [1, 2, 3], STUDENT: [4, 5]}
 

@@ -34,9 +34,9 @@ def workspace(study):
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
 
 
-def table(study, name="ine.heads"):
-    with (study.reports / "sweeps" / name / "table.csv").open(encoding="utf-8-sig", newline="") as file:
-        return list(csv.DictReader(file))
+def table(study, name="ine.heads", file="table.csv"):
+    with (study.reports / "sweeps" / name / file).open(encoding="utf-8-sig", newline="") as lines:
+        return list(csv.DictReader(lines))
 
 
 def mlflow_runs(study):
@@ -94,17 +94,19 @@ def test_the_workspace_is_left_as_it_was(swept):
 
 
 def test_the_table_has_the_validation_scores_of_each_experiments_own_report(swept):
-    rows = table(swept.study)
+    rows, runs = table(swept.study), table(swept.study, file="runs.csv")
     assert sorted(row["ine.heads"] for row in rows) == HEADS
     for row in rows:
         text = run(
             swept.study, "git", "for-each-ref", "--format=%(refname)", f"refs/exps/*/*/{row['Experiment']}"
         ).stdout
-        results = csv.DictReader(
-            run(swept.study, "git", "show", f"{text.strip()}:reports/runs.csv").stdout.splitlines()
-        )
+        lines = run(swept.study, "git", "show", f"{text.strip()}:reports/runs.csv").stdout.splitlines()
+        results = list(csv.DictReader(lines))
         scores = [float(result["val_accuracy"]) for result in results if result["method"] in ("ine", "ine_plus")]
         assert float(row["Validation accuracy (%)"]) == pytest.approx(sum(scores) / 2)
+        assert [float(row[title]) for title in ("INE (%)", "INE+ (%)")] == pytest.approx(scores)
+        point = {"experiment": row["Experiment"], "ine.heads": row["ine.heads"]}
+        assert [line for line in runs if line["ine.heads"] == row["ine.heads"]] == [point | line for line in results]
     assert (swept.study.reports / "sweeps/ine.heads/plot.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -123,6 +125,7 @@ def test_running_it_again_trains_and_reports_nothing(swept):
 
 def test_the_printed_command_adopts_the_winner_with_its_results(swept, copied):
     best = table(copied)[0]
+    assert "overwrites every edit made since the sweep began. Commit" in swept.output
     shown = run(copied, "dvc", "exp", "show", "--csv").stdout
     assert all(row["Experiment"] in shown for row in table(copied))
     run(copied, *shlex.split(swept.output.splitlines()[-1]))

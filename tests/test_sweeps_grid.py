@@ -1,14 +1,23 @@
 """What a sweep refuses before it starts, and how it ranks and shows its points."""
 
 import csv
+import shlex
 import shutil
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from ensemblab.errors import UserError
 from ensemblab.results.record import Outcome, Record
 from ensemblab.study import Study
-from ensemblab.sweeps.experiments import check_own_data, open_experiment, take_snapshot
+from ensemblab.sweeps.experiments import (
+    check_own_data,
+    edited_since,
+    open_experiment,
+    take_snapshot,
+    warn_of_untracked_source,
+)
 from ensemblab.sweeps.grid import affected_jobs, make_points, parse_axes
 from ensemblab.sweeps.ranking import Tried, rank
 from ensemblab.sweeps.report import describe, write_sweep
@@ -102,6 +111,52 @@ def test_validation_accuracy_of_the_affected_methods_ranks_and_nll_breaks_a_tie(
     assert "99.25" not in describe(ranking) + (tmp_path / "out/table.csv").read_text()
 
 
+def with_answers(point, images):
+    """Of 200 validation images each run gets the first 100 right, and the `images` of its seed."""
+    right = {job.name: np.isin(np.arange(200), [*range(100), *images(job.seed)]) for job in point.plan.jobs}
+    return replace(tried(point, lambda job: scores(100 * right[job.name].mean())), right=right)
+
+
+@pytest.mark.parametrize(
+    ("seeds", "lead", "certain"),
+    [
+        (2, lambda seed: [100], False),
+        (10, lambda seed: [100], False),  # it is the same image each time
+        (10, lambda seed: range(100, 105), False),  # by the exact sign test, p = 2 / 2**5
+        (10, lambda seed: range(100, 106), True),  # and here 2 / 2**6
+        (3, lambda seed: range(100, 130 + seed), True),
+        (3, lambda seed: range(100, 190 if seed == 1 else 100), False),  # one lucky seed
+    ],
+)
+def test_a_lead_must_hold_over_the_seeds_and_over_the_images(study, seeds, lead, certain):
+    edit_params(study, seeds=list(range(1, seeds + 1)))
+    one, two = points(study, "ine.heads=1,2")
+    ranking = rank([with_answers(one, lambda seed: []), with_answers(two, lead)])
+    assert ranking.winner.tried.point is two
+    assert ("cannot tell the best point" not in describe(ranking)) == certain
+
+
+def test_two_seeds_with_one_small_gap_are_not_certain_from_their_records_alone(study):
+    edit_params(study, seeds=[1, 2])
+    one, two = points(study, "ine.heads=1,2")
+    assert rank([tried(one, lambda job: scores(50)), tried(two, lambda job: scores(50.5))]).caution
+
+
+def test_the_table_has_a_column_for_each_method_and_the_runs_keep_their_own(study, tmp_path):
+    def metrics(job):
+        return scores({"ine": 60, "ine_plus": 70}.get(job.method, 0) + job.seed)
+
+    grid = points(study, "ine.heads=1,2", "precision=float32", "title='=A1'")
+    write_sweep(rank([replace(tried(point, metrics), runs=[{"precision": "as run"}]) for point in grid]), tmp_path)
+    with (tmp_path / "table.csv").open(encoding="utf-8-sig") as file:
+        row = next(csv.DictReader(file))
+    titles = ("Validation accuracy (%)", "INE (%)", "INE (%) sd", "INE+ (%)")
+    assert [float(row[title]) for title in titles] == [67, 62, 1, 72]
+    header, first, _ = (tmp_path / "runs.csv").read_text().splitlines()
+    assert header == "experiment,ine.heads,params.precision,title,precision"
+    assert first.endswith(",1,float32,'=A1,as run")
+
+
 def test_without_validation_data_nothing_is_ranked(study):
     grid = points(study, "ine.heads=1,2")
     ranking = rank([tried(point, lambda job: {"test_accuracy": 50.0, "test_nll": 1.0}) for point in grid])
@@ -134,12 +189,45 @@ def test_a_heat_map_is_drawn_and_values_stay_text_in_a_spreadsheet(study, tmp_pa
     assert [row["Status"] for row in rows] == ["finished"] * 3 + ["failed"]
 
 
-def test_a_point_has_the_source_as_it_was_when_the_sweep_began(study, tmp_path):
-    (study.networks / "new.py").write_text("untracked")
+@pytest.mark.parametrize("name", ["networks/new.py", "methods/new.py", "ensemblab.lock"])
+def test_a_point_has_the_source_as_it_was_when_the_sweep_began(study, tmp_path, name):
+    (study.root / "methods").mkdir(exist_ok=True)
+    (study.root / name).write_text("untracked")
     snapshot = take_snapshot(study, tmp_path)
-    (study.networks / "new.py").write_text("edited later")
+    (study.root / name).write_text("edited later")
     with open_experiment(snapshot, points(study, "ine.heads=1,2")[0], tmp_path) as experiment:
-        assert (experiment.pipeline.study.networks / "new.py").read_text() == "untracked"
+        assert (experiment.pipeline.study.root / name).read_text() == "untracked"
+
+
+def test_the_edits_that_applying_overwrites_are_named_and_the_remedy_brings_them_back(study, tmp_path):
+    early, late = study.networks / "early.py", study.networks / "läte.py"
+    for path in (early, late):
+        path.write_text("before the sweep")
+    snapshot = take_snapshot(study, tmp_path)
+    with open_experiment(snapshot, points(study, "ine.heads=1,2")[0], tmp_path) as experiment:
+        experiment.save("message")
+    late.write_text("meanwhile")
+    assert edited_since(snapshot, tmp_path) == ["networks/läte.py"]
+    run(study, "git", "add", "--all")
+    run(study, "git", "-c", "user.name=A", "-c", "user.email=a@b", "commit", "-m", "Mine")
+    run(study, "dvc", "exp", "apply", experiment.name, check=False)  # this point has no outputs to check out
+    assert (early.read_text(), late.read_text()) == ("before the sweep", "before the sweep")
+    run(study, "git", "restore", late)
+    assert late.read_text() == "meanwhile"
+
+
+def test_check_names_the_source_that_a_queued_experiment_would_lack(study, capsys):
+    (study.root / "dvc.yaml").write_text("stages: {a: {cmd: 'cat networks/*.py methods/*.py > \"$DVC_ROOT/seen\"'}}")
+    (study.root / "methods").mkdir(exist_ok=True)
+    for name in ("networks/a net.py", "methods/mine.py"):
+        (study.root / name).write_text("new\n")
+    remedy = run(study, "ensemblab", "check").stdout.partition("run: ")[2].splitlines()[0]
+    assert remedy == "git add methods/mine.py 'networks/a net.py'"
+    run(study, *shlex.split(remedy))
+    run(study, "dvc", "exp", "run", "--temp", GIT_AUTHOR_NAME="A", GIT_AUTHOR_EMAIL="a@b", check=False)
+    assert (study.root / "seen").read_text() == "new\nnew\n"
+    warn_of_untracked_source(study)
+    assert not capsys.readouterr().err
 
 
 def test_own_data_must_be_where_a_copy_of_the_study_finds_it(study, tmp_path):

@@ -56,10 +56,12 @@ def check(
     from ensemblab.config.load import load_params
     from ensemblab.config.plan import make_plan
     from ensemblab.runner.staleness import stale_jobs
+    from ensemblab.sweeps.experiments import warn_of_untracked_source
 
     study = Study.here()
     plan = make_plan(load_params(study), study)
     _warn_of_hidden_data(study, plan)
+    warn_of_untracked_source(study)
     names = stale_jobs(study, plan)
     stale = [job for job in plan.jobs if job.name in names]
     seconds = None

@@ -9,7 +9,15 @@ from ensemblab.runner.git import Git
 PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel has the template inside the package. In a checkout, the repository's root is the template.
 TEMPLATE = PACKAGE / "template" if (PACKAGE / "template").is_dir() else PACKAGE.parent.parent
-FILES = ("dvc.yaml", ".dvcignore", ".gitignore", ".dvc/config", ".dvc/.gitignore", "networks/README.md")
+FILES = (
+    "dvc.yaml",
+    ".dvcignore",
+    ".gitignore",
+    ".gitattributes",
+    ".dvc/config",
+    ".dvc/.gitignore",
+    "networks/README.md",
+)
 
 
 def presets() -> dict[str, Path]:

@@ -7,19 +7,20 @@ DVC's own queue takes its copies by stashing and resetting the workspace, and ru
 import hashlib
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from ensemblab.errors import UserError
+from ensemblab.errors import UserError, warn
 from ensemblab.runner.git import Git
 from ensemblab.runner.pipeline import SLOWER, Sharing, Stages, installed_dvc
 from ensemblab.study import Study
 from ensemblab.sweeps.grid import Point
 
-SOURCE = ("dvc.yaml", "stages", "pipeline", "networks")
+SOURCE = ("dvc.yaml", "stages", "pipeline", "networks", "methods", "ensemblab.lock")
 RESULTS = ("dvc.lock", "reports")
 
 
@@ -55,13 +56,7 @@ def take_snapshot(study: Study, scratch: Path) -> Snapshot:
     private = Git(study.root, {"GIT_INDEX_FILE": str(scratch / "index")})
     if (index := Path(git_folder) / "index").exists():
         shutil.copy2(index, scratch / "index")
-
-    def wanted(path: PurePosixPath) -> bool:
-        return (
-            path.parts[0] in (*SOURCE, "dvc.lock", ".dvcignore") or path.suffix == ".dvc" or path.name == ".gitignore"
-        )
-
-    tree = private.tree(wanted)
+    tree = private.tree(_is_copied)
     source = private("ls-files", "--stage", "--", *SOURCE, "*.dvc")
     files = frozenset(map(PurePosixPath, private("ls-files", "-z").split("\0")[:-1]))
     prefix = git("rev-parse", "--show-prefix")
@@ -69,6 +64,28 @@ def take_snapshot(study: Study, scratch: Path) -> Snapshot:
     if changed:
         raise UserError(f"{changed[0]} has changed since `dvc add`, and a sweep would use the old one. Add it again.")
     return Snapshot(study, git_folder, prefix, baseline, tree, source, files, sharing)
+
+
+def _is_copied(path: PurePosixPath) -> bool:
+    """Even if git does not track it yet."""
+    settings = path.suffix == ".dvc" or path.name in (".gitignore", ".gitattributes")
+    return settings or path.parts[0] in (*SOURCE, "dvc.lock", ".dvcignore")
+
+
+def edited_since(snapshot: Snapshot, scratch: Path) -> list[str]:
+    """The user's files that are no longer as the experiments have them."""
+    git = Git(snapshot.study.root, {"GIT_INDEX_FILE": str(scratch / "index")})
+    options = ("-z", "--name-only", "--relative", "--no-renames")
+    return git("diff", *options, snapshot.tree, "--", ".", *(f":(exclude){name}" for name in RESULTS)).split("\0")[:-1]
+
+
+def warn_of_untracked_source(study: Study) -> None:
+    """DVC's queue copies only what git tracks."""
+    with suppress(UserError, FileNotFoundError):  # without git there is no queue
+        options = ("-z", "--others", "--exclude-standard")
+        if paths := Git(study.root, {})("ls-files", *options, "--", *SOURCE).split("\0")[:-1]:
+            add = shlex.join(["git", "add", *(paths if len(paths) < 6 else sorted({p.split("/")[0] for p in paths}))])
+            warn(f"A queued experiment cannot see files that git does not track. In {study.root}, run: {add}")
 
 
 def check_own_data(snapshot: Snapshot, points: Sequence[Point]) -> None:

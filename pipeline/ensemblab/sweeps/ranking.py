@@ -1,10 +1,15 @@
 """Score a sweep's points and put them in order. Only validation data can give a rank."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from ensemblab.analysis.statistics import BETTER, Spread, judge_family
+import numpy as np
+from numpy.typing import NDArray
+from scipy import special
+
+from ensemblab.analysis.arms import grouped
+from ensemblab.analysis.statistics import BETTER, LEVEL, Spread, holm, judge_family
 from ensemblab.config.specs import Job
 from ensemblab.results.record import Record
 from ensemblab.sweeps.grid import Point, affected_jobs, why_incomparable
@@ -14,21 +19,28 @@ NO_VALIDATION = "there is no validation data, and test data must not choose. Set
 
 @dataclass(frozen=True)
 class Tried:
-    """A point that has been run. `records` are its finished runs, by name, and `error` says why it failed."""
+    """A point that has been run. `records` are its finished runs, by name, and `error` says why it failed.
+
+    `right` says which validation images each run got right, and `runs` has the lines of the point's runs.csv.
+    """
 
     point: Point
     experiment: str
     records: dict[str, Record] = field(default_factory=dict)
     error: str | None = None
+    right: dict[str, NDArray[np.bool_]] = field(default_factory=dict, compare=False)
+    runs: list[dict[str, str]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Score:
-    """Means over the affected runs. `by_seed` and `by_arm` are of the accuracy, in percent."""
+    """Means over the affected runs. `by_seed`, `by_arm` and `by_method` are of the accuracy, in percent."""
 
     by_seed: dict[int, float]
     by_arm: dict[tuple[str, str, str, str], Spread]  # data set, model, method and variant
     nll: float
+    by_method: dict[tuple[str, str], Spread] = field(default_factory=dict)  # method and variant
+    by_image: NDArray[np.float64] | None = field(default=None, compare=False)  # each one's share of the accuracy
 
     @property
     def accuracy(self) -> Spread:
@@ -63,16 +75,24 @@ class Ranking:
 
     @property
     def caution(self) -> str | None:
-        """Whether the seeds can tell the winner from the others, allowing for the number of comparisons."""
+        """Whether the winner's lead holds both over the seeds and over the images, which all seeds share."""
         scores = [row.score for row in self.best_first if row.score and row.rank]
         if len(scores) < 2:
             return None
         if len(scores[0].by_seed) < 2:
             return "With one seed, the order may be chance."
-        gaps = [[value - other.by_seed[seed] for seed, value in scores[0].by_seed.items()] for other in scores[1:]]
-        close = sum(difference.verdict != BETTER for difference in judge_family(gaps))
-        others = f"{close} other{'s' * (close > 1)}"
-        return f"The seeds cannot tell the best point from {others} (paired t tests, Holm, 5%)." if close else None
+        best, *rest = scores
+        gaps = [[value - other.by_seed[seed] for seed, value in best.by_seed.items()] for other in rest]
+        # Seeds that agree exactly may do so by one image each, so such a gap counts as one step.
+        step = max((abs(gap[0]) for gap in gaps if np.ptp(gap) < 1e-9), default=0.0)
+        by_images = [0.0] * len(rest)
+        if best.by_image is not None:
+            step = float(best.by_image.max())
+            by_images = holm([_mcnemar(best.by_image - other.by_image) for other in rest if other.by_image is not None])
+        tests = zip(judge_family(gaps, step), by_images, strict=True)
+        close = sum(by_seeds.verdict != BETTER or p >= LEVEL for by_seeds, p in tests)
+        others = f"{close} other{'s' * (close > 1)} (paired tests over each, Holm, 5%)"
+        return f"The seeds and validation images cannot tell the best point from {others}." if close else None
 
 
 def rank(points: Sequence[Tried]) -> Ranking:
@@ -83,7 +103,7 @@ def rank(points: Sequence[Tried]) -> Ranking:
     validated = all("val_accuracy" in _metrics(record) for found in records for record in found)
     refusal = why_incomparable(grid) if validated else NO_VALIDATION
     split = "val" if validated else "test"
-    scores = [_score(found, split) if found else None for found in records]
+    scores = [_score(found, split, tried) if found else None for found, tried in zip(records, points, strict=True)]
     # Rounded, so that equal counts of right answers tie however they are spread over the runs.
     keys = {index: (-round(s.accuracy.mean, 9), s.nll) for index, s in enumerate(scores) if s and not refusal}
     ranks = {index: place for place, index in enumerate(sorted(keys, key=keys.__getitem__), 1)}
@@ -100,16 +120,30 @@ def _metrics(record: Record) -> dict[str, float]:
     return record.outcome.metrics if record.outcome else {}
 
 
-def _score(records: list[Record], split: str) -> Score:
-    def accuracies(belongs: Callable[[Job], object], group: object) -> list[float]:
-        return [_metrics(record)[f"{split}_accuracy"] for record in records if belongs(record.job) == group]
+def _score(records: list[Record], split: str, tried: Tried) -> Score:
+    def accuracy(found: list[Record]) -> float:
+        return fmean(_metrics(record)[f"{split}_accuracy"] for record in found)
 
-    def arm_of(job: Job) -> tuple[str, str, str, str]:
-        return job.dataset, job.model, job.method, job.variant
+    def by_seed(found: list[Record]) -> dict[int, float]:
+        return {seed: accuracy(runs) for seed, runs in sorted(grouped(found, lambda run: run.job.seed).items())}
 
-    jobs = [record.job for record in records]
+    arms = grouped(records, lambda run: (run.job.dataset, run.job.model, run.job.method, run.job.variant))
+    methods = grouped(records, lambda run: (run.job.method, run.job.variant))
+    by_image = None
+    if tried.right and split == "val":
+        right = grouped(records, lambda run: (run.job.dataset, len(tried.right[run.job.name])))
+        counts = [np.sum([tried.right[run.job.name] for run in runs], axis=0) for runs in right.values()]
+        by_image = np.concatenate([100 * count / len(count) / len(records) for count in counts])
     return Score(
-        by_seed={seed: fmean(accuracies(lambda job: job.seed, seed)) for seed in sorted({job.seed for job in jobs})},
-        by_arm={arm: Spread.of(accuracies(arm_of, arm)) for arm in dict.fromkeys(map(arm_of, jobs))},
+        by_seed=by_seed(records),
+        by_arm={arm: Spread.of(list(by_seed(runs).values())) for arm, runs in arms.items()},
         nll=fmean(_metrics(record)[f"{split}_nll"] for record in records),
+        by_method={method: Spread.of(list(by_seed(runs).values())) for method, runs in methods.items()},
+        by_image=by_image,
     )
+
+
+def _mcnemar(gaps: NDArray[np.float64]) -> float:
+    """The p-value of McNemar's test with its continuity correction, for images that count in part."""
+    lead = abs(gaps.sum()) - np.abs(gaps).max()
+    return float(2 * special.ndtr(-lead / np.linalg.norm(gaps))) if lead > 0 else 1.0

@@ -1,5 +1,7 @@
-"""A sweep's table and plot. Where there is validation data, neither shows a test score."""
+"""A sweep's table, plot and runs. Where there is validation data, only the runs have a test score."""
 
+import csv
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +10,7 @@ from matplotlib.figure import Figure
 
 from ensemblab.analysis.arms import grouped
 from ensemblab.config.methods import METHODS
-from ensemblab.report.escape import one_line
+from ensemblab.report.escape import one_line, spreadsheet
 from ensemblab.report.figures import canvas
 from ensemblab.report.tables import model
 from ensemblab.report.tables.formats import write_table
@@ -20,11 +22,13 @@ SPLITS = {"val": "Validation", "test": "Test"}
 def write_sweep(ranking: Ranking, folder: Path) -> list[Path]:
     """Returns the files. There is no plot if every point failed."""
     folder.mkdir(parents=True, exist_ok=True)
-    files = [folder / name for name in ("plot.pdf", "plot.png", "table.csv", "table.md", "table.tex")]
+    names = ("plot.pdf", "plot.png", "runs.csv", "table.csv", "table.md", "table.tabular.tex", "table.tex")
+    files = [folder / name for name in names]
     for file in files:
         file.unlink(missing_ok=True)
     table = _table(ranking)
     write_table(table, folder)
+    _write_runs(ranking, folder / "runs.csv")
     if any(row.score for row in ranking.rows):
         keys = [key for key in ranking.rows[0].tried.point.settings if len(_values(ranking, key)) > 1]
         with canvas.house_style():
@@ -43,16 +47,35 @@ def describe(ranking: Ranking) -> str:
     return "\n".join([*map(str.rstrip, padded), "", table.caption, *table.notes])
 
 
+def _write_runs(ranking: Ranking, path: Path) -> None:
+    """Every point's runs.csv in one, after the point's experiment and values."""
+    lines = []
+    for tried in (row.tried for row in ranking.rows):
+        for run in tried.runs:
+            point = {f"params.{k}" if k in run else k: spreadsheet(v) for k, v in tried.point.settings.items()}
+            lines.append({"experiment": spreadsheet(tried.experiment), **point, **run})
+    if lines:
+        with path.open("w", encoding="utf-8", newline="") as file:
+            writer = csv.DictWriter(file, list({key: None for line in lines for key in line}), lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(lines)
+
+
+def _label(method: str, variant: str) -> str:
+    return METHODS[method].label + f" ({variant})" * bool(variant)
+
+
 def _table(ranking: Ranking) -> model.Table:
     first, split = ranking.rows[0].tried.point, SPLITS[ranking.split]
     columns = [model.Column("Rank"), *(model.Column(key, numeric=False) for key in first.settings)]
     columns += [model.Column(f"{split} accuracy (%)"), model.Column(f"{split} NLL")]
-    columns += [model.Column("Status", numeric=False), model.Column("Experiment", numeric=False)]
     scores = [row.score for row in ranking.rows if row.score]
-    methods = dict.fromkeys(METHODS[method].label for score in scores for _, _, method, _ in score.by_arm)
+    methods = {method: _label(*method) for score in scores for method in score.by_method}
+    columns += [model.Column(f"{label} (%)") for label in methods.values()]
+    columns += [model.Column("Status", numeric=False), model.Column("Experiment", numeric=False)]
     caption = "No point has a score."
     if scores:
-        caption = f"Each score is the mean over the runs that the swept keys affect: {', '.join(methods)}. "
+        caption = f"Each score is the mean over the runs that the swept keys affect: {', '.join(methods.values())}. "
         caption += model.over_seeds(scores[0].accuracy.n) if len({s.accuracy.n for s in scores}) == 1 else ""
     notes = [
         f"Not ranked: {ranking.refusal}." if ranking.refusal else ranking.caution,
@@ -60,19 +83,21 @@ def _table(ranking: Ranking) -> model.Table:
         if any(row.tried.point.plan.trial for row in ranking.rows)
         else None,
     ]
-    rows = [_row(row) for row in ranking.best_first]
+    rows = [_row(row, methods) for row in ranking.best_first]
     title = f"Sweep of {', '.join(first.settings)}"
     return model.Table("table", title, caption.strip(), columns, rows, notes=[note for note in notes if note])
 
 
-def _row(row: Standing) -> model.Row:
+def _row(row: Standing, methods: Iterable[tuple[str, str]]) -> model.Row:
     score, tried = row.score, row.tried
+    found = score.by_method if score else {}
     return model.Row(
         [
             model.number(row.rank, "d"),
             *map(model.words, tried.point.settings.values()),
             replace(model.spread_entry(score.accuracy, 2), bold=row.rank == 1) if score else model.BLANK,
             model.number(score.nll if score else None, ".4f"),
+            *(model.spread_entry(found[method], 2) if method in found else model.BLANK for method in methods),
             model.words("failed" if tried.error else "finished"),
             model.BLANK if tried.error else model.words(tried.experiment),
         ]
@@ -105,7 +130,7 @@ def _lines(ranking: Ranking, key: str) -> Figure:
                 [spread.sd or 0 if spread else 0 for spread in spreads],
                 color=canvas.colour(arm[2]),
                 marker="osD^vPX*"[variants.index(arm[3]) % 8],
-                label=METHODS[arm[2]].label + f" ({arm[3]})" * bool(arm[3]),
+                label=_label(*arm[2:]),
             )
         ticks = [canvas.fitted(value, 14) + "\nfailed" * (scores[value] is None) for value in values]
         axes.set_xticks(range(len(values)), ticks, rotation=90 if len(values) > 8 else 0)

@@ -1,5 +1,6 @@
 """Run a grid of parameters as DVC experiments, then rank them."""
 
+import csv
 import re
 import shlex
 import shutil
@@ -21,6 +22,7 @@ from ensemblab.sweeps.experiments import (
     Snapshot,
     carry_report,
     check_own_data,
+    edited_since,
     open_experiment,
     take_snapshot,
 )
@@ -50,12 +52,18 @@ def sweep_study(study: Study, arguments: Sequence[str], asked: Resources, name: 
         from ensemblab.sweeps.report import describe, write_sweep  # Matplotlib is slow to import
 
         folder = study.reports / "sweeps" / name
+        edited = edited_since(snapshot, scratch)
         files = write_sweep(ranking, folder)
         carry_report(snapshot, [row.tried.experiment for row in ranking.rows if not row.tried.error], files, scratch)
     mirror.group(list(_members(ranking)), files)
-    print(f"\n{describe(ranking)}\nThe table and plot are in {folder}")
+    print(f"\n{describe(ranking)}\nThe table, plot and runs are in {folder}", flush=True)
     if ranking.winner:
         command = shlex.join(["dvc", "exp", "apply", ranking.winner.tried.experiment])
+        warn(
+            "`dvc exp apply` overwrites every edit made since the sweep began"
+            + (f", which so far means {', '.join(edited)}" if edited else "")
+            + ". Commit yours first; `git restore FILE` then brings one back."
+        )
         print(f"To adopt the best point, with its results:\n  {command}")
     if failed := [row.tried for row in ranking.rows if row.tried.error]:
         heading = f"{len(failed)} of {len(points)} points failed. The same command tries only those again."
@@ -114,11 +122,19 @@ def _conclude(point: Point, experiment: Experiment, course: Course) -> Tried:
         stage, message = next(iter(course.errors.items()))
         return Tried(point, experiment.name, error=f"{stage}: {message}")
     try:
-        records = {job.name: read_run(experiment.pipeline.study.run(job.name)).record for job in point.plan.jobs}
+        study = experiment.pipeline.study
+        runs = {job.name: read_run(study.run(job.name)) for job in point.plan.jobs}
+        right = {
+            name: logits.argmax(1) == run.array("val_labels")
+            for name, run in runs.items()
+            if (logits := run.array("val_logits")) is not None
+        }
+        with (study.reports / "runs.csv").open(encoding="utf-8-sig", newline="") as file:
+            lines = list(csv.DictReader(file))
         experiment.save(f"ensemblab sweep {point.label}")
     except UserError as error:
         return Tried(point, experiment.name, error=str(error))
-    return Tried(point, experiment.name, records)
+    return Tried(point, experiment.name, {name: run.record for name, run in runs.items()}, right=right, runs=lines)
 
 
 def _members(ranking: Ranking) -> Iterator[Member]:
