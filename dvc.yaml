@@ -226,8 +226,9 @@ stages:
       - reports/tables: {cache: false}
       - reports/figures: {cache: false}
       - reports/curves: {cache: false}
-    metrics:
       - reports/summary.json: {cache: false}
+    metrics:
+      - reports/metrics: {cache: false}
 
 plots:
   - reports/curves/accuracy.csv:

@@ -48,7 +48,8 @@ def test_dvc_has_a_stage_for_each_planned_job_and_shows_metrics_and_plots(study)
     plan = read_plan(study)
     stages = set(run(study, "dvc", "stage", "list", "--name-only").stdout.split())
     assert stages - {"plan", "link@toy", "ingest@toy", "report"} == {job.stage for job in plan.jobs + plan.skipped}
-    metrics = json.loads(run(study, "dvc", "metrics", "show", "--json").stdout)
+    assert max(map(len, run(study, "dvc", "metrics", "show").stdout.splitlines())) < 110
+    metrics = json.loads(run(study, "dvc", "metrics", "show", "--json", "reports/summary.json").stdout)
     assert metrics[""]["data"]["reports/summary.json"]["data"]["toy"]["cnn"]["sgd"]["accuracy"] == float(
         rows(study)[0]["accuracy"]
     )
@@ -70,8 +71,8 @@ def test_changing_the_heads_reruns_only_ine_and_the_report(study):
     run(study, "git", "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "Two heads")
     edit_params(study, ine__heads=4)
     assert repro(study, **OFF) == {"plan", "ine@toy-cnn-plain-1", "report"}
-    changes = json.loads(run(study, "dvc", "metrics", "diff", "--json").stdout)["reports/summary.json"]
-    assert {key.split(".")[2] for key in changes} == {"ine"}
+    changes = json.loads(run(study, "dvc", "metrics", "diff", "--json").stdout)
+    assert set(changes) == {"reports/metrics/toy/cnn/ine.json"}
 
 
 def test_adding_a_seed_trains_only_that_seed(study):

@@ -92,14 +92,15 @@ def small(tmp_path_factory):
     return study, plan, raw
 
 
-def test_a_study_of_all_families_gets_every_table_and_figure_in_every_format(study):
+def test_a_study_of_all_families_gets_every_table_and_figure_in_every_format(study, finished):
     tables = "accuracy ste transfer time ste_time transfer_time parameters calibration diversity differences "
     tables += "differences_nll export balanced_accuracy recall.toy.cnn recall.toy.lenet"
     figures = "training ste_training transfer_training kl heads switch ste_activations maps.toy.cnn forest "
     figures += "reliability confusion.toy mistakes.toy"
     assert set(contents(study)) == {
         *("index.html", "runs.csv", "summary.json", "curves/accuracy.csv", "curves/kl.csv", "curves/template.json"),
-        *(f"tables/{name}.{kind}" for name in tables.split() for kind in ("md", "tex", "csv")),
+        *(f"tables/{name}.{kind}" for name in tables.split() for kind in ("md", "tex", "tabular.tex", "csv")),
+        *(f"metrics/{arm.name}.json" for arm in analyse(*finished).arms),
         *(f"figures/{name}.{kind}" for name in figures.split() for kind in ("png", "pdf")),
     }
 
@@ -142,7 +143,7 @@ def test_the_page_opens_with_the_planted_effects(study):
     opening = text(study, "index.html").split("<table>")[0]
     for claim in (
         "SWA beats SGD",
-        "L²-SP loses to L²",
+        "L²-SP loses to ordinary fine-tuning (L²)",
         "FGE cannot be told from SGD",
         "the run to export is toy/cnn/swa/",
     ):
@@ -153,7 +154,7 @@ def test_every_table_in_every_format_says_that_it_is_a_trial_and_a_demonstration
     for path in (study.reports / "tables").iterdir():
         assert "Trial run" in path.read_text(encoding="utf-8"), path.name
         assert "no evidence about the methods" in path.read_text(encoding="utf-8"), path.name
-    for before in text(study, "index.html").split("<table>")[:-2]:  # the last table lists the runs
+    for before in text(study, "index.html").split("<table>")[:-3]:  # the last two tables list the runs
         assert "Trial run" in before
 
 
@@ -163,7 +164,9 @@ def test_the_page_needs_nothing_else_and_its_cells_lead_to_their_runs(study):
     targets = {f"#{attributes['id']}" for _, attributes in page.tags if "id" in attributes}
     links = {attributes["href"] for tag, attributes in page.tags if tag == "a"}
     assert "#runs/toy/cnn/ine_plus_plus-m1" in links
-    assert links <= targets
+    assert {link for link in links if link.startswith("#")} <= targets
+    shown = {name for name in contents(study) if not name.startswith(("curves", "metrics", "index"))}
+    assert {link for link in links if not link.startswith("#")} == shown
     assert set(pd.read_csv(study.reports / "runs.csv").run) <= set(page.cells)
 
 
@@ -180,13 +183,23 @@ def test_a_users_text_stays_text_in_html_markdown_and_spreadsheets(study):
 
 @pytest.mark.skipif(not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs pdflatex and pdftotext")
 def test_every_table_compiles_and_shows_a_users_text(study, tmp_path):
-    tables = "\\clearpage\n".join(path.read_text(encoding="ascii") for path in study.reports.glob("tables/*.tex"))
+    bare = sorted(study.reports.glob("tables/*.tabular.tex"))
+    floats = sorted(set(study.reports.glob("tables/*.tex")) - set(bare))
+    assert len(bare) == len(floats) > 10
+    for path in floats:
+        assert len(re.search(r"\\caption\{(.*)\}", path.read_text(encoding="ascii"))[1]) < 100 or "recall" in path.name
+    assert not any(re.search(r"caption|begin\{table\}|resizebox", path.read_text(encoding="ascii")) for path in bare)
+    shutil.copytree(study.reports / "tables", tmp_path / "tables")
+    inputs = [rf"\input{{tables/{path.name}}}" for path in floats]
+    inputs += [rf"\noindent\resizebox{{\linewidth}}{{2in}}{{\input{{tables/{path.name}}}}}" for path in bare]
+    tables = "\\clearpage\n".join(inputs)
     preamble = "\\documentclass{article}\\usepackage{booktabs,graphicx}\\begin{document}\n"
     (tmp_path / "all.tex").write_text(f"{preamble}{tables}\\end{{document}}")
     command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "all.tex"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace", check=False)
     assert done.returncode == 0, done.stdout[-2000:]
     assert "Overfull" not in done.stdout
+    assert "Float too large" not in done.stdout
     shown = subprocess.check_output(["pdftotext", "all.pdf", "-"], cwd=tmp_path, text=True)
     for piece in ("5% &", "<i>|$x", "\\no #1", "[$\\oops$]", "=1+1", "[U+732B]"):
         assert piece in shown
@@ -208,12 +221,36 @@ def test_the_same_runs_give_the_same_bytes_elsewhere_without_torch_or_mlflow(sma
     assert not any(b"CreationDate" in content for content in contents(study).values())
 
 
+def test_a_sweep_points_tables_figures_and_page_say_which_point_they_are(small, tmp_path, monkeypatch):
+    shutil.copytree(small[0].root, tmp_path, dirs_exist_ok=True)
+    study = small[0].at(tmp_path)
+    monkeypatch.setenv("DVC_EXP_NAME", "heads-4-0a1b2c3d")
+    build_report(study, small[1])
+    named = {name for name, content in contents(study).items() if b"experiment heads-4-0a1b2c3d." in content}
+    assert named == {"index.html", *(name for name in contents(study) if name.startswith("tables/"))}
+    assert all(content != contents(small[0])[name] for name, content in contents(study).items() if ".png" in name)
+    assert b"experiment" not in contents(small[0])["tables/ste.md"]
+
+
+def test_a_difference_names_the_runs_of_both_its_arms(study):
+    links = [attributes for _, attributes in Page(text(study, "index.html")).tags if "data-runs" in attributes]
+    assert {run for link in links for run in link["data-runs"].split()} == set(
+        pd.read_csv(study.reports / "runs.csv").run
+    )
+    runs = next(link["data-runs"] for link in links if link["href"] == "#runs/toy/cnn/fge/vs/toy/cnn/sgd")
+    assert runs.split() == [f"toy/cnn/{arm}/seed{seed}" for arm in ("fge", "sgd") for seed in (1, 2, 3)]
+
+
 def test_training_again_to_equal_logits_changes_neither_accuracy_tables_nor_summary(small, tmp_path):
     again, plan = finished_study(tmp_path, small[2], salt="again")
     build_report(again, plan)
     before, after = contents(small[0]), contents(again)
     changed = {name for name in before if before[name] != after[name]}
-    assert changed == {"index.html", "runs.csv", *(f"tables/ste_time.{kind}" for kind in ("md", "tex", "csv"))}
+    assert changed == {
+        "index.html",
+        "runs.csv",
+        *(f"tables/ste_time.{kind}" for kind in ("md", "tex", "tabular.tex", "csv")),
+    }
 
 
 def test_one_seed_without_validation_data_gets_no_deviation_no_verdict_and_no_export(small):

@@ -10,7 +10,7 @@ from ensemblab.report.answer import answer
 from ensemblab.report.figures.canvas import fitted
 from ensemblab.report.notes import find_caveats
 from ensemblab.report.tables.formats import as_latex
-from ensemblab.report.tables.model import Column, Row, Table, words
+from ensemblab.report.tables.model import Column, Table, TableRow, words
 from ensemblab.results.planned import code_digest
 from synthetic import finished_study, params, rewrite
 
@@ -76,7 +76,7 @@ def test_leaks_and_skipped_files_are_counted_without_their_paths(tmp_path):
 
 
 def test_a_long_table_is_set_over_pages_that_each_repeat_its_section_and_notes():
-    rows = [Row([words(f"class {index}")], "Birds") for index in range(70)]
+    rows = [TableRow([words(f"class {index}")], "Birds") for index in range(70)]
     source = as_latex(Table("long", "Long", "", [Column("Class")], rows, notes=["Trial run"]))
     assert [source.count(piece) for piece in (r"\begin{table}", "Birds", "Trial run", r"\label")] == [3, 3, 3, 1]
     assert source.count("class ") == 70

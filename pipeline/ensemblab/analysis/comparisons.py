@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ensemblab.analysis.arms import Arm, by_setting, grouped
+from ensemblab.analysis.results import Result
 from ensemblab.analysis.statistics import Difference, judge_family
 
 
@@ -15,9 +16,20 @@ class Comparison:
     baseline: Arm
     difference: Difference
 
+    @property
+    def pairs(self) -> list[tuple[Result, Result]]:
+        """The arm's result and the baseline's, seed by seed."""
+        base = {result.seed: result for result in self.baseline.results}
+        return [(result, base[result.seed]) for result in self.arm.results]
+
     def ratios(self, cost: str) -> list[float]:
         """The arm's cost over the baseline's, seed by seed."""
         return [own / base for own, base in _paired(self.arm, self.baseline, cost) if base]
+
+
+def is_plain_training(arm: Arm) -> bool:
+    """Whether this is the arm that all others of its family are compared with."""
+    return arm.key == {"ine": "sgd", "ste": "dropout", "transfer": "l2"}.get(arm.info.family, "plain")
 
 
 def compare(arms: Sequence[Arm], metric: str = "accuracy") -> list[Comparison]:

@@ -1,5 +1,6 @@
 """The study's answer in plain sentences. Each one follows from the verdicts on test accuracy, and none goes beyond."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,8 +10,17 @@ from ensemblab.analysis.arms import grouped
 from ensemblab.analysis.comparisons import Comparison
 from ensemblab.analysis.findings import Findings
 from ensemblab.analysis.statistics import BETTER, UNCLEAR, WORSE, judge_family
+from ensemblab.report.names import spoken
 from ensemblab.report.notes import counted, machine
 from ensemblab.report.tables.model import signed
+
+
+@dataclass(frozen=True)
+class Advice:
+    """What to export for one data set. Without validation data there is no `command`."""
+
+    text: str
+    command: str = ""
 
 
 @dataclass(frozen=True)
@@ -20,6 +30,7 @@ class Answer:
     headline: str
     points: list[tuple[str, str]]
     closing: list[str]
+    advice: Sequence[Advice] = ()
 
 
 def answer(findings: Findings) -> Answer:
@@ -27,9 +38,9 @@ def answer(findings: Findings) -> Answer:
     pairs = grouped(plain, lambda comparison: (comparison.arm.key, comparison.baseline.key))
     decided_first = sorted(pairs.values(), key=lambda found: all(c.difference.verdict == UNCLEAR for c in found))
     seeds = len(findings.plan.seeds)
-    paragraphs = [[*_sensitivity(plain, seeds), *_variants(findings.comparisons)], list(_exports(findings))]
-    closing = [" ".join(sentences) for sentences in paragraphs if sentences]
-    return Answer(_headline(plain, seeds), [_point(found) for found in decided_first], closing)
+    closing = " ".join([*_sensitivity(plain, seeds), *_variants(findings.comparisons)])
+    points = [_point(found) for found in decided_first]
+    return Answer(_headline(plain, seeds), points, [closing] * bool(closing), list(_exports(findings)))
 
 
 def _headline(comparisons: Sequence[Comparison], seeds: int) -> str:
@@ -51,7 +62,7 @@ def _tally(comparisons: Sequence[Comparison]) -> str:
 
 
 def _point(found: Sequence[Comparison]) -> tuple[str, str]:
-    method, baseline = found[0].arm.label, found[0].baseline.label
+    method, baseline = found[0].arm.label, spoken(found[0].baseline)
     verdicts = grouped(found, lambda comparison: comparison.difference.verdict)
     claims = {
         BETTER: f"{method} beats {baseline}",
@@ -122,16 +133,17 @@ def _sensitivity(comparisons: Sequence[Comparison], seeds: int) -> Iterator[str]
         yield "Both cover only seed noise, on this one test set."
 
 
-def _exports(findings: Findings) -> Iterator[str]:
+def _exports(findings: Findings) -> Iterator[Advice]:
     for choice in findings.choices:
         dataset, result = choice.arm.setting.dataset_label, choice.result
         if choice.chosen:
-            yield (
-                f"For {dataset}, the run to export is {result.run} ({choice.arm.label}), chosen on validation data. "
-                f"Its test accuracy is {result.accuracy:.2f}%."
+            yield Advice(
+                f"For {dataset}, the run to export is {result.run} ({spoken(choice.arm)}), chosen on validation data. "
+                f"Its test accuracy is {result.accuracy:.2f}%.",
+                shlex.join(["ensemblab", "export", result.run, "model"]),
             )
     if without := [c.arm.setting.dataset_label for c in findings.choices if not c.arm.has("val_accuracy")]:
-        yield f"There is no validation data for {_joined(without)}, so no run is named for export."
+        yield Advice(f"There is no validation data for {_joined(without)}, so no run is named for export.")
 
 
 def _joined(parts: Iterable[str]) -> str:

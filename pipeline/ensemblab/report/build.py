@@ -1,5 +1,6 @@
 """From a study's runs to reports/."""
 
+import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +10,7 @@ from pathlib import Path
 from ensemblab.analysis.findings import Findings, analyse
 from ensemblab.analysis.results import as_frame
 from ensemblab.config.specs import Plan
-from ensemblab.report.dvc_files import write_curves, write_summary
+from ensemblab.report.dvc_files import write_curves, write_metrics, write_summary
 from ensemblab.report.figures.activations import activation_charts
 from ensemblab.report.figures.canvas import Chart, house_style, save
 from ensemblab.report.figures.errors import error_charts
@@ -17,6 +18,7 @@ from ensemblab.report.figures.evidence import forest_charts, reliability_chart
 from ensemblab.report.figures.heads import head_charts
 from ensemblab.report.figures.maps import map_charts
 from ensemblab.report.figures.training import training_charts
+from ensemblab.report.names import glossary
 from ensemblab.report.notes import Caveats, find_caveats
 from ensemblab.report.page import Picture, render_page
 from ensemblab.report.tables.accuracy import accuracy_tables
@@ -29,7 +31,7 @@ from ensemblab.report.tables.published import published_tables
 from ensemblab.report.tables.uncertainty import uncertainty_tables
 from ensemblab.study import Study
 
-FOLDERS = ("tables", "figures", "curves")
+FOLDERS = ("tables", "figures", "curves", "metrics")
 
 
 def build_report(study: Study, plan: Plan) -> None:
@@ -55,14 +57,15 @@ def _write(study: Study, findings: Findings, folder: Path) -> None:
         (folder / name).mkdir(parents=True)
     as_frame(findings.results).to_csv(folder / "runs.csv", index=False, lineterminator="\n")
     write_summary(findings, folder / "summary.json")
+    write_metrics(findings, folder / "metrics")
     write_curves(findings, folder / "curves")
-    caveats = find_caveats(study, findings)
+    caveats = replace(find_caveats(study, findings), experiment=os.environ.get("DVC_EXP_NAME", ""))
     with house_style():
         sections = {
             title: [_publish(item, caveats, folder) for item in items if isinstance(item, Chart) or item.rows]
             for title, items in _contents(study, findings, caveats).items()
         }
-    page = render_page(findings, caveats.notes(findings.arms, timed=True), sections)
+    page = render_page(findings, caveats.notes(findings.arms, timed=True), sections, caveats.scope(findings.arms))
     (folder / "index.html").write_bytes(page.encode())
 
 
@@ -85,9 +88,11 @@ def _contents(study: Study, findings: Findings, caveats: Caveats) -> dict[str, I
 def _publish(item: Table | Chart, caveats: Caveats, folder: Path) -> Table | Picture:
     """Write the item's files, with its notes, and return it as the page shows it."""
     if isinstance(item, Table):
-        table = replace(item, notes=caveats.notes(item.arms, item.timed))
+        table = replace(item, caption=item.caption + glossary(item.arms), notes=caveats.notes(item.arms, item.timed))
         write_table(table, folder / "tables")
         return table
     save(item, folder / "figures", caveats.scope(item.arms))
     png = (folder / "figures" / f"{item.name}.png").read_bytes()
-    return Picture(item.name, item.title, item.caption, png, round(105 * item.figure.get_figwidth()))
+    return Picture(
+        item.name, item.title, item.caption + glossary(item.arms), png, round(105 * item.figure.get_figwidth())
+    )

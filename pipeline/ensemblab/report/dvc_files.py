@@ -1,4 +1,4 @@
-"""What `dvc metrics` and `dvc plots` read: summary.json and curves/."""
+"""What `dvc metrics` and `dvc plots` read: metrics/, summary.json and curves/."""
 
 import csv
 import json
@@ -25,7 +25,12 @@ _TEMPLATE = {
         {"mark": {"type": "circle", "size": 14, "tooltip": {"content": "data"}}},
     ],
     "encoding": {
-        "x": {"field": "<DVC_METRIC_X>", "type": "quantitative", "title": "<DVC_METRIC_X_LABEL>"},
+        "x": {
+            "field": "<DVC_METRIC_X>",
+            "type": "quantitative",
+            "title": "<DVC_METRIC_X_LABEL>",
+            "axis": {"format": "d", "labelExpr": "datum.value % 1 ? '' : datum.label", "tickMinStep": 1},
+        },
         "y": {
             "field": "<DVC_METRIC_Y>",
             "type": "quantitative",
@@ -48,6 +53,14 @@ def write_summary(findings: Findings, path: Path) -> None:
     for arm in findings.arms:
         summary.setdefault(arm.setting.dataset, {}).setdefault(arm.setting.model, {})[arm.key] = _summary(arm)
     _write_json(summary, path)
+
+
+def write_metrics(findings: Findings, folder: Path) -> None:
+    """The summary again, in a file for each arm: `dvc metrics show` gives a file a row, and every key a column."""
+    for arm in findings.arms:
+        path = folder / f"{arm.name}.json"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _write_json(_summary(arm), path)
 
 
 def _summary(arm: Arm) -> dict[str, float]:

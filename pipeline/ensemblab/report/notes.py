@@ -17,11 +17,15 @@ DEMONSTRATION = "A study on the Fashion-MNIST sample demonstrates the pipeline, 
 
 @dataclass(frozen=True)
 class Caveats:
-    """`abouts` lacks a data set whose about.json is gone. `outdated` names the runs that other code trained."""
+    """`abouts` lacks a data set whose about.json is gone. `outdated` names the runs that other code trained.
+
+    `experiment` is the DVC experiment that the report is built in, if any.
+    """
 
     plan: Plan
     abouts: dict[str, About]
     outdated: frozenset[str]
+    experiment: str = ""
 
     def notes(self, arms: Sequence[Arm], timed: bool = False) -> list[str]:
         runs = {run.record.job.name: run for arm in arms for result in arm.results for run in result.runs}
@@ -40,8 +44,9 @@ class Caveats:
         return notes
 
     def scope(self, arms: Sequence[Arm]) -> list[str]:
-        """Why the study as a whole is no evidence, if it is none. Figures carry these too."""
-        notes = []
+        """Whose results these are, and why they are no evidence, if they are none. Figures carry these too."""
+        # Of the past, so that it stays true once `dvc exp apply` has made these files the study's own.
+        notes = [f"Computed for the sweep point or DVC experiment {self.experiment}."] if self.experiment else []
         if trial := self.plan.trial:
             notes.append(
                 f"Trial run, shrunk to at most {trial.epochs} epochs and {trial.images:,} images a split: "

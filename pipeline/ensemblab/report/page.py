@@ -1,4 +1,4 @@
-"""index.html: the whole report in one file that needs no network and no script."""
+"""index.html: the whole report in one file that needs no network and no script, with links to the files beside it."""
 
 import base64
 from collections.abc import Mapping, Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from ensemblab.analysis.arms import Arm
 from ensemblab.analysis.findings import Findings
 from ensemblab.report.answer import answer
 from ensemblab.report.tables.formats import with_headings
@@ -28,7 +29,23 @@ class Picture:
         return f"data:image/png;base64,{base64.b64encode(self.png).decode()}"
 
 
-def render_page(findings: Findings, notes: Sequence[str], sections: Mapping[str, Sequence[Table | Picture]]) -> str:
+def _link(*groups: Sequence[Arm]) -> dict[str, str]:
+    """The attributes of a link to the runs of an arm, or of an arm and its baseline. It leads to the first group's."""
+    arms = dict.fromkeys(arm for group in groups for arm in group)
+    return {
+        "href": f"#runs/{'/vs/'.join(arm.name for arm in groups[0])}",
+        "title": "; ".join(" against ".join(arm.name for arm in group) for group in groups),
+        "data-runs": " ".join(result.run for arm in arms for result in arm.results),
+    }
+
+
+def render_page(
+    findings: Findings,
+    notes: Sequence[str],
+    sections: Mapping[str, Sequence[Table | Picture]],
+    scope: Sequence[str] = (),
+) -> str:
+    """The notes in `scope` stand above the answer, and the others under the advice."""
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -41,7 +58,9 @@ def render_page(findings: Findings, notes: Sequence[str], sections: Mapping[str,
     return environment.get_template("page.html").render(
         findings=findings,
         answer=answer(findings),
-        notes=notes,
+        scope=scope,
+        notes=[note for note in notes if note not in scope],
+        link=_link,
         sections={title: items for title, items in sections.items() if items},
         with_headings=with_headings,
     )

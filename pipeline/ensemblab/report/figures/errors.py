@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ensemblab.analysis.choice import Choice
 from ensemblab.analysis.findings import Findings
-from ensemblab.analysis.metrics import confident_mistakes, confusion
+from ensemblab.analysis.metrics import confident_mistakes, confusion, most_confused
 from ensemblab.data.about import About
 from ensemblab.data.store import read_data
 from ensemblab.report.figures.canvas import DPI, GREY, Chart, fitted
@@ -19,6 +19,7 @@ from ensemblab.study import Study
 
 MISTAKES, ACROSS = 16, 8
 NAMED_CLASSES, COUNTED_CLASSES = 110, 15  # the most that leave room for names, and for a count in each square
+CONFUSED_CLASSES = 40  # shown where there are too many to name
 
 
 def error_charts(study: Study, findings: Findings, abouts: Mapping[str, About]) -> Iterator[Chart]:
@@ -37,10 +38,13 @@ def _whose(choice: Choice) -> str:
 
 def _confusion(choice: Choice) -> Chart:
     setting, classes = choice.arm.setting, choice.result.runs[0].record.classes
-    counts = confusion(choice.result.predictions)
-    shares = 100 * counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
-    named = len(classes) <= NAMED_CLASSES
-    side = max(4.8, 2 + 0.085 * len(classes)) if named else 7.0
+    predictions, among, caption = choice.result.predictions, np.arange(len(classes)), "Test images."
+    if len(classes) > NAMED_CLASSES:
+        among = most_confused(predictions, CONFUSED_CLASSES)
+        caption = f"Test images of {len(among)} of the {len(classes):,} classes: those in the commonest mistakes."
+    counts = confusion(predictions, among)
+    shares = 100 * counts / np.maximum(np.bincount(predictions.labels, minlength=len(classes))[among, None], 1)
+    side = max(4.8, 2 + 0.085 * len(among))
     figure = Figure((side + 0.8, side), DPI, layout="constrained")
     axes = figure.add_subplot(xlabel="Predicted class", ylabel="True class")
     # On a linear scale the diagonal would leave no colour for the mistakes.
@@ -48,17 +52,16 @@ def _confusion(choice: Choice) -> Chart:
     figure.colorbar(image, label="Share of the true class (%)", shrink=0.7, ticks=[0, 1, 5, 10, 25, 50, 100])
     axes.set_title(fitted(f"{choice.arm.label}, {setting.label}", 55))
     axes.grid(False)
-    if named:
-        names, size = [fitted(name, 22, 1) for name in classes], 8 if len(classes) <= 25 else 5.5
-        axes.set_xticks(range(len(classes)), names, rotation=90, fontsize=size)
-        axes.set_yticks(range(len(classes)), names, fontsize=size)
-    if len(classes) <= COUNTED_CLASSES:
+    names, size = [fitted(classes[index], 22, 1) for index in among], 8 if len(among) <= 25 else 5.5
+    axes.set_xticks(range(len(among)), names, rotation=90, fontsize=size)
+    axes.set_yticks(range(len(among)), names, fontsize=size)
+    if len(among) <= COUNTED_CLASSES:
         for true, predicted in np.argwhere(counts):
             ink = "white" if shares[true, predicted] > 35 else "black"
             count = str(counts[true, predicted])
             axes.text(predicted, true, count, color=ink, fontsize=7, ha="center", va="center", in_layout=False)
     title = f"Confusion matrix: {setting.dataset_label}"
-    return Chart(f"confusion.{setting.dataset}", title, f"Test images. {_whose(choice)}", figure, [choice.arm])
+    return Chart(f"confusion.{setting.dataset}", title, f"{caption} {_whose(choice)}", figure, [choice.arm])
 
 
 def _mistakes(choice: Choice, images: NDArray[np.uint8], names: list[str]) -> Chart:

@@ -12,8 +12,8 @@ from ensemblab.report.tables.model import (
     BLANK,
     METHOD,
     Column,
-    Row,
     Table,
+    TableRow,
     listing,
     metric_entry,
     number,
@@ -31,7 +31,7 @@ def export_table(findings: Findings) -> Table:
         if choice.chosen:
             scores = [number(result.val_accuracy, ".2f", arm), number(result.accuracy, ".2f", arm)]
             entries = [words(arm.setting.model_label), words(arm.label), words(result.run, arm), *scores]
-        rows.append(Row([words(arm.setting.dataset_label, arm), *entries]))
+        rows.append(TableRow([words(arm.setting.dataset_label, arm), *entries]))
     texts = [Column(title, numeric=False) for title in ("Data set", "Model", "Method", "Run")]
     return Table(
         "export",
@@ -66,7 +66,7 @@ def _recall(setting: Setting, arms: Sequence[Arm], caption: str) -> Table:
     rows = []
     for index, (name, count) in enumerate(zip(names, counts, strict=True)):
         entries = [spread_entry(Spread.of(recalls[arm][index]), 1, arm) if count else BLANK for arm in arms]
-        rows.append(Row([words(name), number(count, ","), *entries]))
+        rows.append(TableRow([words(name), number(count, ","), *entries]))
     columns = [Column("Class", numeric=False), Column("Images"), *(Column(arm.label) for arm in arms)]
     title = f"Test recall (%) for each class: {setting.label}"
     return Table(f"recall.{setting.dataset}.{setting.model}", title, caption, columns, rows)

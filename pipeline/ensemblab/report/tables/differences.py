@@ -6,7 +6,7 @@ from dataclasses import replace
 from ensemblab.analysis.comparisons import Comparison, compare
 from ensemblab.analysis.findings import Findings
 from ensemblab.analysis.statistics import BETTER, WORSE
-from ensemblab.report.tables.model import BLANK, METHOD, Column, Entry, Row, Table, number, signed, words
+from ensemblab.report.tables.model import BLANK, METHOD, Column, Entry, Table, TableRow, number, signed, words
 
 _COLUMNS = [
     METHOD,
@@ -28,10 +28,10 @@ def difference_tables(findings: Findings) -> Iterator[Table]:
             "All this covers seed noise on this one test set."
         )
     title = "Paired differences in test accuracy (points)"
-    yield Table("differences", title, caption, _COLUMNS, _rows(findings.comparisons, 2))
+    yield Table("differences", title, caption, _COLUMNS, _rows(findings.comparisons, 2), judges=True)
     caption = f"Lower is better, and the correction is apart from accuracy's. {caption}" if seeds > 1 else caption
     title = "Paired differences in test NLL (nats)"
-    yield Table("differences_nll", title, caption, _COLUMNS, _rows(compare(findings.arms, "nll"), 3))
+    yield Table("differences_nll", title, caption, _COLUMNS, _rows(compare(findings.arms, "nll"), 3), judges=True)
 
 
 def interval_entry(comparison: Comparison, form: str) -> Entry:
@@ -42,7 +42,7 @@ def interval_entry(comparison: Comparison, form: str) -> Entry:
     return Entry(text, {"low": low, "high": high}, (comparison.arm, comparison.baseline))
 
 
-def _rows(comparisons: Sequence[Comparison], digits: int) -> list[Row]:
+def _rows(comparisons: Sequence[Comparison], digits: int) -> list[TableRow]:
     rows = []
     for comparison in comparisons:
         difference, arms, form = comparison.difference, (comparison.arm, comparison.baseline), f"+.{digits}f"
@@ -58,5 +58,5 @@ def _rows(comparisons: Sequence[Comparison], digits: int) -> list[Row]:
             number(difference.detectable, f".{digits}f", *arms),
             replace(words(difference.verdict), bold=difference.verdict in (BETTER, WORSE)),
         ]
-        rows.append(Row(entries, comparison.arm.setting.label))
+        rows.append(TableRow(entries, comparison.arm.setting.label))
     return rows

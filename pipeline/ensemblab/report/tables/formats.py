@@ -7,7 +7,7 @@ from itertools import accumulate, groupby
 from pathlib import Path
 
 from ensemblab.report.escape import latex, markdown, spreadsheet
-from ensemblab.report.tables.model import Column, Entry, Row, Table, Value
+from ensemblab.report.tables.model import Column, Entry, Table, TableRow, Value
 
 ROWS_ON_A_PAGE = 32
 
@@ -15,11 +15,12 @@ ROWS_ON_A_PAGE = 32
 def write_table(table: Table, folder: Path) -> None:
     (folder / f"{table.name}.md").write_bytes(as_markdown(table).encode())
     (folder / f"{table.name}.tex").write_bytes(as_latex(table).encode())
+    (folder / f"{table.name}.tabular.tex").write_bytes(as_tabular(table).encode())
     # Without the byte-order mark, Excel misreads L² and every accent.
     (folder / f"{table.name}.csv").write_bytes(as_csv(table).encode("utf-8-sig"))
 
 
-def with_headings(rows: Sequence[Row]) -> Iterator[tuple[str, Row]]:
+def with_headings(rows: Sequence[TableRow]) -> Iterator[tuple[str, TableRow]]:
     """Each row, with the name of its section if it is the first there."""
     for index, row in enumerate(rows):
         yield "" if index and rows[index - 1].section == row.section else row.section, row
@@ -51,9 +52,16 @@ def as_latex(table: Table) -> str:
     return "% Needs \\usepackage{booktabs,graphicx}\n" + "\n\\clearpage\n".join(floats) + "\n"
 
 
-def _pages(rows: Sequence[Row]) -> list[list[Row]]:
+def as_tabular(table: Table) -> str:
+    """Only the tabular, to \\input under a caption of one's own. What the float says around it is in comments."""
+    comments = [r"Needs \usepackage{booktabs}", *map(latex, (table.title, *table.notes, table.caption))]
+    # The last % keeps the line's end from becoming a space inside a box.
+    return "\n".join([*(f"% {comment}" for comment in comments if comment), *_tabular(table, table.rows)]) + "%\n"
+
+
+def _pages(rows: Sequence[TableRow]) -> list[list[TableRow]]:
     """A section is split only if it is longer than a page."""
-    pages: list[list[Row]] = [[]]
+    pages: list[list[TableRow]] = [[]]
     for _, run in groupby(rows, lambda row: row.section):
         section = list(run)
         for start in range(0, len(section), ROWS_ON_A_PAGE):
@@ -64,16 +72,23 @@ def _pages(rows: Sequence[Row]) -> list[list[Row]]:
     return pages
 
 
-def _float(table: Table, rows: Sequence[Row], first: bool) -> Iterator[str]:
-    caption = f"{table.title}. {table.caption}" if first else f"{table.title}, continued."
-    notes = "".join(rf" \emph{{{latex(note)}}}" for note in table.notes)
+def _float(table: Table, rows: Sequence[TableRow], first: bool) -> Iterator[str]:
+    """The caption is the title alone. The notes, and how to read the table, are set under it."""
     yield r"\begin{table}[htbp]"
     yield r"\centering\small"
-    yield rf"\caption[{{{latex(table.title)}}}]{{{latex(caption)}{notes}}}"
+    yield rf"\caption{{{latex(table.title)}{'' if first else ', continued'}.}}"
     if first:
         yield rf"\label{{tab:{table.name}}}"
     yield r"\smallskip"
     yield r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
+    yield "\n".join(_tabular(table, rows)) + "}"
+    remarks = [*(rf"\emph{{{latex(note)}}}" for note in table.notes), latex(table.caption) if first else ""]
+    if any(remarks):
+        yield rf"\par\smallskip\parbox{{\linewidth}}{{\footnotesize\raggedright {' '.join(remarks).strip()}}}"
+    yield r"\end{table}"
+
+
+def _tabular(table: Table, rows: Sequence[TableRow]) -> Iterator[str]:
     yield rf"\begin{{tabular}}{{{''.join('r' if column.numeric else 'l' for column in table.columns)}}}"
     yield r"\toprule"
     if table.spans:
@@ -89,8 +104,7 @@ def _float(table: Table, rows: Sequence[Row], first: bool) -> Iterator[str]:
             yield _latex_row([rf"\multicolumn{{{len(table.columns)}}}{{l}}{{\emph{{{latex(heading)}}}}}"])
         yield _latex_row([_latex_entry(entry) for entry in row.entries])
     yield r"\bottomrule"
-    yield r"\end{tabular}}"
-    yield r"\end{table}"
+    yield r"\end{tabular}"
 
 
 def _latex_row(cells: Sequence[str]) -> str:

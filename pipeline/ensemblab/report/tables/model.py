@@ -33,23 +33,30 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Row:
+class TableRow:
     entries: Sequence[Entry]
     section: str = ""
 
 
+Row = TableRow  # its name in earlier releases
+
+
 @dataclass(frozen=True)
 class Table:
-    """`sections` is what the rows' sections are, as a CSV heading. A `timed` table depends on the hardware."""
+    """`sections` is what the rows' sections are, as a CSV heading.
+
+    A `timed` table depends on the hardware, and one that `judges` has verdicts in it.
+    """
 
     name: str
     title: str
     caption: str
     columns: Sequence[Column]
-    rows: Sequence[Row]
+    rows: Sequence[TableRow]
     sections: str = "Setting"
     timed: bool = False
     notes: Sequence[str] = ()
+    judges: bool = False
 
     @property
     def arms(self) -> list[Arm]:
@@ -93,7 +100,7 @@ def metric_entry(arm: Arm, metric: str, digits: int, best: int = 0) -> Entry:
     return replace(spread_entry(spread, digits, arm), rank=rank)
 
 
-def embolden(rows: Sequence[Row]) -> list[Row]:
+def embolden(rows: Sequence[TableRow]) -> list[TableRow]:
     """Bold the best entries of each column, where there is a contest. Those that read alike tie."""
     columns = zip(*(row.entries for row in rows), strict=True)
     ranks = [[entry.rank for entry in column if entry.rank is not None] for column in columns]
@@ -112,18 +119,18 @@ def arm_rows(arms: Iterable[Arm]) -> list[list[Arm]]:
     return sorted(rows, key=lambda row: (bool(row[0].variant), list(METHODS).index(row[0].info.id)))
 
 
-def grid(arms: Sequence[Arm], entry: Callable[[Arm], Entry]) -> tuple[list[Column], list[Row]]:
+def grid(arms: Sequence[Arm], entry: Callable[[Arm], Entry]) -> tuple[list[Column], list[TableRow]]:
     """The layout of the INE paper's Table 3: methods down, and models within data sets across."""
     settings = list(by_setting(arms))
     rows = []
     for row in arm_rows(arms):
         found = {arm.setting: entry(arm) for arm in row}
         entries = [words(row[0].label), *(found.get(setting, BLANK) for setting in settings)]
-        rows.append(Row(entries, "Variants" if row[0].variant else ""))
+        rows.append(TableRow(entries, "Variants" if row[0].variant else ""))
     return [METHOD, *(Column(setting.model_label, setting.dataset_label) for setting in settings)], embolden(rows)
 
 
-def blocks(arms: Sequence[Arm], entries: Sequence[Callable[[Arm], Entry]]) -> list[Row]:
+def blocks(arms: Sequence[Arm], entries: Sequence[Callable[[Arm], Entry]]) -> list[TableRow]:
     """The layout of the INE paper's Table 5: a block of methods for each model, and data sets across."""
     datasets = list(dict.fromkeys(arm.setting.dataset for arm in arms))
     rows = []
@@ -132,17 +139,17 @@ def blocks(arms: Sequence[Arm], entries: Sequence[Callable[[Arm], Entry]]) -> li
         for row in arm_rows(of_model):
             found = {arm.setting.dataset: arm for arm in row}
             across = [entry(found[name]) if name in found else BLANK for name in datasets for entry in entries]
-            block.append(Row([words(row[0].label), *across], row[0].setting.model_label))
+            block.append(TableRow([words(row[0].label), *across], row[0].setting.model_label))
         rows += embolden(block)
     return rows
 
 
-def listing(arms: Iterable[Arm], entries: Callable[[Arm], Sequence[Entry]]) -> list[Row]:
+def listing(arms: Iterable[Arm], entries: Callable[[Arm], Sequence[Entry]]) -> list[TableRow]:
     """A block of methods for each setting, and metrics across."""
     return [
         row
         for setting, found in by_setting(arms).items()
-        for row in embolden([Row([words(arm.label), *entries(arm)], setting.label) for [arm] in arm_rows(found)])
+        for row in embolden([TableRow([words(arm.label), *entries(arm)], setting.label) for [arm] in arm_rows(found)])
     ]
 
 

@@ -11,8 +11,8 @@ from ensemblab.report.tables.model import (
     METHOD,
     Column,
     Entry,
-    Row,
     Table,
+    TableRow,
     listing,
     metric_entry,
     number,
@@ -86,7 +86,7 @@ def _ste(findings: Findings) -> Table:
             continue
         ours = [number(difference.mean, "+.2f", arm, comparison.baseline), interval_entry(comparison, "+.2f")]
         entries = [*ours, number(arm.results[0].epochs, ",", arm), number(gain, "+.1f"), number(STE_EPOCHS, ",")]
-        rows.append(Row([words(arm.label), *entries], arm.setting.label))
+        rows.append(TableRow([words(arm.label), *entries], arm.setting.label))
     columns = [Column(title, "Ours") for title in ("Gain", "95% interval", "Epochs")]
     return Table(
         "published_ste",
