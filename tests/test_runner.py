@@ -220,8 +220,10 @@ def test_an_interrupted_command_says_how_to_go_on(monkeypatch, arguments):
     assert "Run the same command again" in result.output
 
 
-def test_a_stage_that_is_stopped_from_outside_starts_again_without_its_partial_output(tmp_path):
-    command = "echo part >> a; test -e once || { touch once; kill -TERM $$; }"
+@pytest.mark.parametrize("name", ["TERM", "INT"])  # Python ends by the second if it is stopped again while stopping
+def test_a_stage_that_is_stopped_from_outside_starts_again_without_its_partial_output(tmp_path, name):
+    die = f"import os, signal as s; s.signal(s.SIGINT, s.SIG_DFL); os.kill(os.getpid(), s.SIG{name})"
+    command = f"echo part >> a; test -e once || {{ touch once; exec python -c '{die}'; }}"
     study = stub_study(tmp_path, stage("a", command))
     assert run_stages(study, Resources(jobs=2)).states == {"a": "ran"}
     assert (study.root / "a").read_text() == "part\n"

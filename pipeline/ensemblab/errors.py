@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 TRACEBACK = "ENSEMBLAB_TRACEBACK"
+DISK_FULL = "The disk is full. Free some space and run the same command again; the last checkpoint is kept."
 
 
 class UserError(Exception):
@@ -36,7 +37,7 @@ def explain(error: BaseException) -> str | None:
     # torch and safetensors report these two through their own exception types, so only the text tells.
     text = str(error).lower()
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "no space left on device" in text:
-        return "The disk is full. Free some space and run the same command again; the last checkpoint is kept."
+        return DISK_FULL
     if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
         return (
             "Out of memory. Run fewer jobs at once and the same command goes on from the last checkpoint, "

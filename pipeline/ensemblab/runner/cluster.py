@@ -34,8 +34,8 @@ LOOPBACK = "127.0.0.1"
 CENSUS_SECONDS = 2.0
 SILENCE_SECONDS = 60.0  # after which a scheduler counts as gone
 REST_SECONDS = 10.0  # for a worker that lost a stage: it is probably closing, and would lose the next at once
-# No status, or the ways in which a process ends on SIGTERM: its node is being taken away.
-PREEMPTED = (None, 130, 128 + signal.SIGTERM, -signal.SIGTERM)
+# No status, or the ways in which a process ends on one SIGTERM or two: its node is being taken away.
+PREEMPTED = (None, 130, 128 + signal.SIGTERM, -signal.SIGTERM, -signal.SIGINT)
 # Dask always opens an HTTP port beside each server. Without routes it serves nothing.
 LOCAL_SETTINGS = {
     "distributed.scheduler.http.routes": [],

@@ -1,5 +1,6 @@
 """Run the stale stages of one or more pipelines on a pool, in dependency order."""
 
+import errno
 import os
 import signal
 import time
@@ -13,7 +14,7 @@ from pathlib import Path
 from threading import Event
 from typing import Literal
 
-from ensemblab.errors import UserError
+from ensemblab.errors import DISK_FULL, UserError, explain
 from ensemblab.runner.cluster import PREEMPTED, Pool
 from ensemblab.runner.display import Board, label
 from ensemblab.runner.logs import Log
@@ -79,6 +80,7 @@ class Driver:
         self._waiting: dict[str, list[Ticket]] = {}  # by the key of a stage that is running
         self._failures: dict[str, str] = {}  # by key
         self._running: set[Ticket] = set()
+        self._full = False
 
     def run(self, courses: Iterator[Course], ended: Callable[[Course], None]) -> None:
         """Takes a course from `courses` when a worker would otherwise be idle. `ended` gets those that are over."""
@@ -110,12 +112,14 @@ class Driver:
         self._pool.stop()
         while self._running:
             self._collect(0.25)
+        if self._full:
+            raise UserError(DISK_FULL)
 
     def _begin(self, step: Ticket) -> None:
         try:
             begun = step.course.pipeline.begin(step.name)
         except (UserError, OSError) as error:
-            return self._fail(step, str(error))
+            return self._fail(step, str(explain(error)))
         if not isinstance(begun, Work):
             return self._settle(step, begun)
         if begun.key in self._failures:
@@ -149,7 +153,7 @@ class Driver:
             try:
                 step.course.pipeline.finish(step.name, step.work)
             except (UserError, OSError) as error:
-                return self._fail(step, str(error))
+                return self._fail(step, str(explain(error)))
             return self._settle(step, "ran")
         if self._stop.is_set():
             return None
@@ -167,6 +171,9 @@ class Driver:
         step.course.errors[step.name] = message
         self._display.say(f"failed    {step.label}: {message}{details}")
         self._settle(step, "failed")
+        if DISK_FULL in message or os.strerror(errno.ENOSPC) in message:  # the other jobs would train in vain
+            self._full = True
+            self._stop.set()
 
     def _settle(self, step: Ticket, state: State) -> None:
         if state == "ran":

@@ -7,10 +7,13 @@ and until then the run cache remembers what has finished.
 
 import hashlib
 import logging
+import shutil
+import sqlite3
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 from dvc.exceptions import DvcException
@@ -27,7 +30,7 @@ from dvc_data.hashfile.meta import Meta
 from dvc_data.hashfile.utils import get_mtime_and_size
 
 from ensemblab.config.specs import Job
-from ensemblab.errors import UserError
+from ensemblab.errors import DISK_FULL, UserError
 from ensemblab.results.handover import release
 from ensemblab.runner.pipeline import LINKS, Sharing, Work, require_dvc_folder
 from ensemblab.study import Study
@@ -42,6 +45,9 @@ def inside(root: Path) -> Iterator[None]:
     try:
         with chdir(root):
             yield
+    except sqlite3.OperationalError as error:  # DVC remembers hashes in SQLite
+        full = error.sqlite_errorname in ("SQLITE_FULL", "SQLITE_IOERR_SHMSIZE")
+        raise UserError(DISK_FULL if full else f"DVC cannot write its database of hashes: {error}") from error
     except DvcException as error:
         cause = f" ({error.__cause__})" if error.__cause__ else ""
         raise UserError(f"DVC: {error}{cause}") from error
@@ -131,8 +137,9 @@ class Pipeline:
             if name in self._recorded:
                 by_file.setdefault(stage.path, []).append(stage)
         with inside(self.study.root), self._repo.scm_context(quiet=True):
-            for stages in by_file.values():
-                stages[0].dvcfile.dump_stages(stages, update_pipeline=False)
+            for path, stages in by_file.items():
+                with _restored_on_failure(Path(path.removesuffix(".yaml") + ".lock" * path.endswith(".yaml"))):
+                    stages[0].dvcfile.dump_stages(stages, update_pipeline=False)
         self._recorded.clear()
 
     def _record(self, stage: Any) -> None:
@@ -203,6 +210,20 @@ def spared_stages(study: Study, jobs: Sequence[Job], specs: dict[Path, bytes]) -
                 settled.add(stage.addressing)
             outputs |= {Path(out.fs_path): out if spared else None for out in stage.outs}
     return settled
+
+
+@contextmanager
+def _restored_on_failure(path: Path) -> Iterator[None]:
+    """DVC rewrites its files in place, so a full disk would leave half of one."""
+    with TemporaryDirectory(dir=path.parent) as folder:
+        spare = Path(folder) / path.name
+        if path.exists():
+            shutil.copy2(path, spare)
+        try:
+            yield
+        except BaseException:
+            spare.replace(path) if spare.exists() else path.unlink(missing_ok=True)
+            raise
 
 
 def _is_run_cached(stage: Any) -> bool:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ensemblab.errors import explain
 from ensemblab.study import Study
 
 NEWS = re.compile(r"warning:|\S+: (on |runs eagerly)")
@@ -41,4 +42,9 @@ class Log:
         own = [line for line in lines if line and not line.startswith("ERROR: failed to reproduce")]
         if own and own[-1].startswith("error: "):
             return f"{own[-1].removeprefix('error: ')} (log: {self.path})", ""
+        try:
+            with self.path.open("a", encoding="utf-8") as file:
+                print(cause, file=file)
+        except OSError as error:  # so the stage could not say why either
+            return str(explain(error)), ""
         return f"{cause} (log: {self.path})", "".join(f"\n    {line}" for line in lines)
