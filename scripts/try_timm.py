@@ -3,7 +3,8 @@
     python scripts/try_timm.py [NAME ...]
 
 Each use of a model either works or is refused, as `ensemblab check` would refuse it. One that is let through
-and then fails is WRONG, and the exit status is 1. Models see 64 pixels, or their own size if they refuse that.
+and then fails is WRONG, and the exit status is 1.
+Models see 64 pixels, or 84, or their own size: the first that they take.
 """
 
 import argparse
@@ -29,7 +30,7 @@ from ensemblab.models.surgery import shape_as_folded
 from ensemblab.models.trial import try_model
 from ensemblab.models.weights import load_body
 
-CLASSES, IMAGES, SIDE = 7, 3, 64
+CLASSES, IMAGES = 7, 3
 USES = ("plain", "ine", "ste", "file")
 SPLIT = partial(split_classifier, heads=2, head_init="teacher")
 STE = partial(use_ste, members=2, member_init="copy")
@@ -44,12 +45,22 @@ class NoInitialising(TorchFunctionMode):
         return target if in_place and getattr(target, "is_meta", False) else func(*args, **(kwargs or {}))
 
 
+def outline(name: str, **args: Any) -> nn.Module:
+    with torch.device("meta"), NoInitialising():
+        return timm.create_model(name, **args)
+
+
+def shortened(name: str) -> dict[str, int]:
+    """A transformer's blocks are all alike, so two of them show as much as all."""
+    alike = ("beit", "deepseek_vit", "gemma4_vit", "naflexvit", "qwen3_vit")
+    return {"depth": 2} if timm.models.is_model_in_modules(name, alike) else {}
+
+
 def smallest_models() -> list[str]:
     kinds: dict[tuple[str, str], list[tuple[int, str]]] = {}
     for family in timm.list_modules():
         for name in timm.list_models(module=family):
-            with torch.device("meta"), NoInitialising():
-                model = timm.create_model(name, num_classes=CLASSES)
+            model = outline(name, num_classes=CLASSES)
             size = sum(parameter.numel() for parameter in model.parameters())
             kind = model.pretrained_cfg.get("classifier") if hasattr(model, "get_classifier") else None
             kinds.setdefault((family, str(kind)), []).append((size, name))
@@ -58,7 +69,7 @@ def smallest_models() -> list[str]:
 
 def prepare(name: str, size: tuple[int, int]) -> tuple[nn.Module, Tensor]:
     """A stand-in for a trained model: with zero heads or unset BatchNorm statistics, any two outputs would agree."""
-    model, images = build_model(f"timm/{name}", CLASSES, 3, size), torch.randn(IMAGES, 3, *size)
+    model, images = build_model(f"timm/{name}", CLASSES, 3, size, **shortened(name)), torch.randn(IMAGES, 3, *size)
     for module in model.modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
             module.momentum = 0.9
@@ -106,18 +117,14 @@ def ste(name: str, model: nn.Module, images: Tensor) -> None:
 
 
 def from_file(name: str, model: nn.Module, images: Tensor) -> None:
-    """Weights for 1,000 classes and the model's own size, as published ones are."""
-    published = timm.create_model(name, num_classes=1000).state_dict()
+    """Weights for 1,000 classes and the model's own size, as published ones are. Each tensor holds its index."""
+    shapes = outline(name, num_classes=1000, **shortened(name)).state_dict()
+    published = {key: torch.full(like.shape, k, dtype=like.dtype) for k, (key, like) in enumerate(shapes.items())}
     with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder) / "model.safetensors"
-        save_file({key: value.clone(memory_format=torch.contiguous_format) for key, value in published.items()}, file)
-        load_body(model, file)
-    loaded = model.state_dict()
-    assert all(torch.equal(loaded[key], value) for key, value in published.items() if _kept(key, value, loaded))
-
-
-def _kept(key: str, value: Tensor, loaded: dict[str, Tensor]) -> bool:
-    return value.is_floating_point() and loaded[key].shape == value.shape
+        save_file(published, Path(folder) / "model.safetensors")
+        load_body(model, Path(folder) / "model.safetensors")
+    for key, value in model.named_parameters():
+        assert value.shape != published[key].shape or torch.equal(value, published[key]), f"{key} was not loaded"
 
 
 def outcome(use: Callable[[], None]) -> str:
@@ -133,7 +140,7 @@ def outcome(use: Callable[[], None]) -> str:
 def try_uses(name: str) -> dict[str, str]:
     """Each use's outcome."""
     torch.manual_seed(0)
-    for size in ((SIDE, SIDE), timm.get_pretrained_cfg(name).input_size[1:]):
+    for size in ((64, 64), (84, 84), timm.get_pretrained_cfg(name).input_size[1:]):
         try:
             model, images = prepare(name, size)
         except UserError as error:

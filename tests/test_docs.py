@@ -9,6 +9,7 @@ import textwrap
 from typing import get_args, get_origin
 
 import pytest
+import torch
 from pydantic import BaseModel
 
 from ensemblab.config.params import Params
@@ -57,10 +58,16 @@ def test_links_lead_to_files_and_headings_that_exist(path):
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
 
 
-def test_the_python_examples_run_and_their_assertions_hold():
-    program = "\n".join(examples("python.md"))
+def test_the_python_examples_run_and_their_recipes_match_plain_training():
+    program, made = "\n".join(examples("python.md")), {}
     assert program.count("assert ") == 5
-    exec(program, {})
+    torch.manual_seed(0)
+    exec(program, made)
+    images, labels = made["images"][made["held"]], made["labels"][made["held"]]
+    names = ("model", "from_scratch", "fine_tuned", "deployed")
+    plain, *others = (float((made[name](images).argmax(1) == labels).float().mean()) for name in names)
+    assert plain > 0.83
+    assert min(others) > plain - 0.01
 
 
 def test_the_example_network_trains_with_ine_and_ste(copied):

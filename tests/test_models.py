@@ -1,9 +1,11 @@
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from ensemblab import SplitHeads, STELinear, build_model, fold, split_classifier, use_ste
+from ensemblab import SplitHeads, STELinear, build_model, fold, ine_loss, split_classifier, use_ste
 from ensemblab.config.catalog import ARCHITECTURES
 from ensemblab.errors import UserError
 from ensemblab.models.plain import SlidingPool
@@ -149,3 +151,68 @@ def test_dropout_follows_the_hidden_activations_and_replaces_the_networks_own(p)
 def test_lenets_pooling_is_average_pooling_with_stride_one():
     maps = torch.randn(3, 6, 9, 7)
     torch.testing.assert_close(SlidingPool()(maps), F.avg_pool2d(maps, 2, stride=1))
+
+
+def perceptron():
+    return nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 6), nn.ReLU(), nn.Linear(6, 3))
+
+
+def frozen(model):
+    return [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
+
+
+@pytest.mark.parametrize("surgery", [split_classifier, use_ste])
+def test_frozen_layers_are_kept_on_request(surgery):
+    model = perceptron()
+    model[0].requires_grad_(False)
+    assert frozen(surgery(model)) == []
+    kept = surgery(model, keep_frozen=True)
+    assert frozen(kept) == frozen(fold(kept)) == frozen(model) == ["0.weight", "0.bias"]
+    assert torch.equal(fold(kept)[0].weight, model[0].weight)
+
+
+def test_a_wholly_frozen_network_gets_trainable_heads_and_no_ste_layer():
+    model = perceptron().requires_grad_(False)
+    assert frozen(split_classifier(model, keep_frozen=True)) == ["0.weight", "0.bias", "2.weight", "2.bias"]
+    with pytest.raises(UserError, match="every hidden dense layer is frozen"):
+        use_ste(model, keep_frozen=True)
+
+
+@pytest.mark.parametrize("noise", ["dropout", "dropconnect"])
+def test_copied_members_preserve_the_function_and_then_learn_apart(noise):
+    model, x = perceptron().eval(), torch.randn(50, 4)
+    network = use_ste(model, noise=noise, member_init="copy")
+    torch.testing.assert_close(network(x), model(x))
+    network.train()(x).square().sum().backward()
+    assert not torch.equal(*network[0].weight.grad[:2])
+
+
+LOSS = partial(ine_loss, torch.zeros(2, 1, 3), torch.zeros(1, 3), torch.zeros(1).long())
+
+
+@pytest.mark.parametrize(
+    ("function", "option", "value"),
+    [
+        (partial(split_classifier, perceptron()), "head_init", "Teacher"),
+        (partial(split_classifier, perceptron()), "split", "false"),
+        (partial(split_classifier, perceptron()), "keep_frozen", "no"),
+        (partial(use_ste, perceptron()), "noise", "Dropout"),
+        (partial(use_ste, perceptron()), "member_init", "copied"),
+        (partial(use_ste, perceptron()), "keep_frozen", "no"),
+        (partial(STELinear, 2, 2), "noise", "drop_connect"),
+        (partial(STELinear, 2, 2), "bias", "none"),
+        (partial(SplitHeads, 2, 2), "split", "no"),
+        (LOSS, "objective", "L2"),
+        (LOSS, "reduction", "Sum"),
+        (partial(LOSS, "none"), "reduction", "Sum"),
+    ],
+)
+def test_a_misspelt_option_is_refused(function, option, value):
+    with pytest.raises(ValueError, match=f"{option}.*{value}"):
+        function(**{option: value})
+
+
+@pytest.mark.parametrize("name", ["5", "1"])
+def test_a_classifier_that_is_absent_or_not_dense_is_refused(name):
+    with pytest.raises(UserError, match=f"no dense layer at `{name}`"):
+        split_classifier(perceptron(), classifier=name)

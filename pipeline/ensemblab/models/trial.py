@@ -69,7 +69,8 @@ def _try_heads(student: nn.Module, fault: str, classes: int, images: Tensor) -> 
     shape = (len(next(iter(splits.values())).heads), len(images), classes)
     with _refusing(fault, rule):
         trained, scored = (student.train(training)(images) for training in (True, False))
-        whole = trained.shape == scored.shape == shape and _agree(fold(student)(images), scored.mean(0))
+        whole = trained.shape == scored.shape == shape and all(split.classes == classes for split in splits.values())
+        whole = whole and _agree(fold(student)(images), scored.mean(0))
         for split in splits.values():
             for parameter in split.parameters():
                 parameter.zero_()

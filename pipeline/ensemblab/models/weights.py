@@ -32,7 +32,8 @@ def load_body(model: nn.Module, path: Path) -> None:
             wrong = min(wrong, _misfits(body, stored), key=len)
     if wrong:
         cfg = getattr(model, "pretrained_cfg", {})
-        hint = f" Its stock weights are for images of {cfg['input_size'][1:]}." if cfg.get("fixed_input_size") else ""
+        fixed = cfg.get("fixed_input_size")
+        hint = f" Its published weights fit with the model's `resize` at {cfg['input_size'][-1]}." if fixed else ""
         raise UserError(
             f"{path.name} does not fit the network: {len(wrong)} of its {len(body)} tensors are missing or have "
             f"another shape, such as {', '.join(wrong[:3])}.{hint}"
