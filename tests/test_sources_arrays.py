@@ -13,6 +13,7 @@ from ensemblab.data.about import read_about
 from ensemblab.data.store import SPLITS, read_data
 from ensemblab.errors import UserError
 from ensemblab.sources.listing import Listing
+from ensemblab.sources.npz import list_npz
 from ensemblab.sources.prepare import SAMPLE, prepare
 from ensemblab.sources.splits import cap, draw_splits
 from ensemblab.sources.survey import Survey, survey
@@ -191,3 +192,11 @@ def test_a_trial_smaller_than_the_class_list_keeps_the_whole_list(tmp_path):
     arrays = {"train_images": np.zeros((200, 8, 8), np.uint8), "train_labels": np.arange(200) % 40}
     info = prepared(tmp_path, arrays, limit=16, validation=0.05).info
     assert (info.counts, len(info.classes)) == ({"train": 16, "val": 8, "test": 16}, 40)
+
+
+@pytest.mark.parametrize("key", ["class_names", "classNames", "label_names", "target_names"])
+def test_class_names_are_found_under_their_usual_keys_and_other_arrays_get_a_warning(tmp_path, capsys, key):
+    images = np.zeros((4, 8, 8), np.uint8)
+    np.savez(tmp_path / "a.npz", train_images=images, train_labels=[0, 1, 0, 1], ids=[1], **{key: ["wren", "owl"]})
+    assert list_npz(tmp_path / "a.npz", None).classes == ["wren", "owl"]
+    assert "these arrays are not read: ids." in capsys.readouterr().err

@@ -103,7 +103,7 @@ def test_a_truncated_file_is_refused_by_name(tmp_path, suffix):
 
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
-    [("a.jpg", b"", "empty"), ("a.jpg", b"<html>", "not an image"), ("a.HEIC", b"0000ftypheic", "Convert it")],
+    [("a.jpg", b"", "empty"), ("a.jpg", b"<html>", "not an image"), ("a.DCM", b"0000DICM", "Convert it")],
 )
 def test_a_file_that_is_no_readable_image_says_why(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)

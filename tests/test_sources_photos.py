@@ -215,13 +215,6 @@ def test_validation_images_that_are_also_in_training_or_test_are_reported(root, 
     assert "1 of the validation images also occur in test" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("names", [("training_set", "test_set"), ("seg_train", "seg_test"), ("TrainData", "TestData")])
-def test_splits_under_other_names_are_not_taken_for_classes(root, names):
-    paint(root, {f"{split}/{pet}/1.png": 1 for split in names for pet in ("cats", "dogs")})
-    with pytest.raises(UserError, match="look like splits"):
-        prepared(root)
-
-
 def test_train_beside_bus_is_a_class(root):
     paint(root, {f"{kind}/{n}.png": 10 * n + len(kind) for kind in ("bus", "train") for n in range(5)})
     assert set(prepared(root)[0]["train"].values()) == {"bus", "train"}

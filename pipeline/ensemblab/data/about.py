@@ -15,6 +15,8 @@ class About(BaseModel, frozen=True):
     `leaks` pairs a training image with a test image of the same pixels, by name or as "train #12".
     `val_in_train` and `val_in_test` do the same for a validation image, which comes second.
     `skipped` lists the unreadable files that `skip_unreadable` left out.
+    `blank` lists the images that are stored as nearly one colour, `cut` those that lost much to the centre cut, and
+    `stacks` the TIFFs of which only the first page was read.
     """
 
     class_counts: dict[str, list[int]]
@@ -24,6 +26,9 @@ class About(BaseModel, frozen=True):
     val_in_train: list[tuple[str, str]] = []
     val_in_test: list[tuple[str, str]] = []
     skipped: list[str]
+    blank: list[str] = []
+    cut: list[str] = []
+    stacks: list[str] = []
 
 
 def about_file(folder: Path) -> Path:

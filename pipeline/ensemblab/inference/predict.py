@@ -7,10 +7,11 @@ from typing import TextIO
 import numpy as np
 import torch
 
-from ensemblab.errors import UserError
+from ensemblab.errors import UserError, warn
 from ensemblab.inference.predictor import Predictor, read_description
 from ensemblab.report.escape import spreadsheet
-from ensemblab.sources.images import find_images, load_image
+from ensemblab.sources.images import find_images, is_blank, load_image
+from ensemblab.sources.listing import some
 from ensemblab.training.device import set_up
 
 BATCH = 64
@@ -26,14 +27,15 @@ def write_predictions(model: Path, inputs: list[Path], top: int, output: TextIO)
     predictor = Predictor(description, model).to(device)
     writer = csv.writer(output, lineterminator="\n")
     writer.writerow(["path", "label", "probability"])
-    unreadable = []
+    stored, unreadable, blank = description.preprocessing, [], []
     for start in range(0, len(paths), BATCH):
         images = {}
         for path in paths[start : start + BATCH]:
             try:
-                images[path] = load_image(path, description.preprocessing.shape)
+                images[path] = load_image(path, stored.shape, how=stored.fit, intensity=stored.intensity)
             except UserError as error:
                 unreadable.append(str(error))
+        blank += [path for path, pixels in images.items() if is_blank(pixels)]
         if not images:
             continue
         with torch.no_grad():
@@ -42,6 +44,8 @@ def write_predictions(model: Path, inputs: list[Path], top: int, output: TextIO)
         for path, labels, values in zip(images, best.indices.tolist(), best.values.tolist(), strict=True):
             for label, value in zip(labels, values, strict=True):
                 writer.writerow([_as_text(path), spreadsheet(description.classes[label]), f"{value:.6f}"])
+    if blank:
+        warn(f"the model sees these as blank or nearly so: {some(blank, 3)}")
     if unreadable:
         raise UserError("\n  ".join([f"{len(unreadable)} of {len(paths)} images have no prediction:", *unreadable]))
 

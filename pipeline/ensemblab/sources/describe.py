@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 from ensemblab.data.about import About, about_file, contact_sheet_file
 from ensemblab.data.store import SPLITS, Data
 from ensemblab.sources.images import fit
-from ensemblab.sources.listing import Indices, Listing
+from ensemblab.sources.listing import Flaw, Indices, Listing
 
 SHEET_CLASSES = 120
 TILE, CAPTION, GAP = 56, 18, 8  # pixels
@@ -30,6 +30,9 @@ def describe(folder: Path, data: Data, listing: Listing, stored: Mapping[str, In
         pairs = zip(digests[second], stored[second], strict=True)
         return [(listing.name(earliest[digest]), listing.name(index)) for digest, index in pairs if digest in earliest]
 
+    def flawed(flaw: Flaw) -> list[str]:
+        return [listing.name(index) for index in sorted(listing.flaws) if flaw in listing.flaws[index]]
+
     about = About(
         class_counts={split: np.bincount(getattr(data, split).labels, minlength=classes).tolist() for split in SPLITS},
         test_names=[listing.name(index) for index in stored["test"]] if listing.named else [],
@@ -38,6 +41,9 @@ def describe(folder: Path, data: Data, listing: Listing, stored: Mapping[str, In
         val_in_train=shared("train", "val"),
         val_in_test=shared("test", "val"),
         skipped=skipped,
+        blank=flawed("blank"),
+        cut=flawed("cut"),
+        stacks=flawed("stacks"),
     )
     about_file(folder).parent.mkdir(exist_ok=True)
     about_file(folder).write_bytes(about.model_dump_json(indent=1).encode())

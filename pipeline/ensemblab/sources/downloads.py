@@ -85,8 +85,14 @@ def _download(download: Download, scratch: Path) -> None:
         download_url(download.url, scratch, download.file.name, download.md5)
     finally:
         socket.setdefaulttimeout(before)
-    if download.unpacks:
+    if not download.unpacks:
+        return
+    try:
         _unpack(scratch / download.file.name, scratch / download.unpacks)
+    except BaseException:
+        if download.md5:  # it is known to be whole, so a full disk or Ctrl-C need not cost the download
+            (scratch / download.file.name).rename(download.file)
+        raise
 
 
 @contextmanager
@@ -116,8 +122,7 @@ def _unpack_supplied(download: Download, scratch: Path) -> None:
 def _unpack(archive: Path, product: Path) -> None:
     try:
         if archive.name.endswith((".tar.gz", ".tgz")):
-            with tarfile.open(archive) as tar:
-                tar.extractall(product.parent, filter="data")
+            _untar(archive, product.parent)
         else:
             with gzip.open(archive) as packed, product.open("wb") as file:
                 shutil.copyfileobj(packed, file)
@@ -125,3 +130,16 @@ def _unpack(archive: Path, product: Path) -> None:
         raise UserError(f"{archive} is cut short or damaged ({error}). Delete or replace it.") from error
     if not product.exists():
         raise UserError(f"{archive} is not the expected archive: it has no {product.name}. Delete or replace it.")
+
+
+def _untar(archive: Path, folder: Path) -> None:
+    """Only the content of plain files, and only inside `folder`. tarfile's own `filter` needs Python 3.11.4."""
+    with tarfile.open(archive) as tar:
+        for member in tar:
+            target = Path(os.path.normpath(folder / member.name))
+            if not target.is_relative_to(os.path.normpath(folder)) or not (member.isfile() or member.isdir()):
+                raise tarfile.TarError(f"{member.name} is a link or a device, or leads outside the archive")
+            (target if member.isdir() else target.parent).mkdir(parents=True, exist_ok=True)
+            if packed := tar.extractfile(member):
+                with target.open("wb") as file:
+                    shutil.copyfileobj(packed, file)

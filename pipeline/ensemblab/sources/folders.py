@@ -1,78 +1,124 @@
-"""A user's image folder: a folder for each class, either directly or inside train/, val/ and test/."""
+"""A user's image folder: class folders or a CSV of labels, either directly or inside train/, val/ and test/."""
 
-import re
-from collections import Counter
+import os
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 from ensemblab.errors import UserError, warn
+from ensemblab.sources.columns import ONE_HOT_TABLE
 from ensemblab.sources.images import find_files, is_image
+from ensemblab.sources.layout import Parts, below, find_splits, split_in, wrappers
 from ensemblab.sources.listing import some
-from ensemblab.sources.photos import SPLIT_NAMES, Photo, as_text
+from ensemblab.sources.photos import Photo, as_text
+from ensemblab.sources.table import is_table, read_table
 
 _NO_PICTURES = {".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".yaml", ".yml", ".db", ".ini", ".log", ".dvc"}
+_TABLES = ("metadata.csv", ONE_HOT_TABLE)  # as Hugging Face and Roboflow name theirs
 
 
 def read_folder(root: Path) -> list[Photo]:
     files = find_files(root)
-    found = {path: path.parts[len(root.parts) :] for path in files if is_image(path)}
-    _warn_of_other_files(root, [path for path in files if path not in found])
-    if not found:
+    images, tables = list(filter(is_image, files)), list(filter(is_table, files))
+    _warn_of_other_files(root, [path for path in files if not is_image(path)])
+    if not images:
         raise UserError(f"There are no images in {root}.")
-    nested = {parts[0] for parts in found.values() if len(parts) > 2}
-    entries = sorted({parts[0] for parts in found.values()})
-    # Beside bus/ and car/, a train/ without sub-folders is a class.
-    is_class = (
-        not nested and [name.lower() for name in entries if name.lower() in SPLIT_NAMES] == ["train"] and entries[1:]
-    )
-    splits = {} if is_class else _split_folders(root, entries)
-    if not splits:
-        _refuse_renamed_splits(root, {parts[:2] for parts in found.values() if len(parts) > 2})
-    depth = 1 if splits else 0  # of the class folders
-    found = {path: parts for path, parts in found.items() if not splits or parts[0] in splits}
-    if loose := ["/".join(parts) for parts in found.values() if len(parts) == depth + 1]:
-        raise UserError(
-            f"These images in {root} have no class: {some(loose, 5)}. Put each in a folder named after its class, "
-            "move them out, or list the images and their labels in a CSV."
-        )
-    _warn_of_links(root, {parts[:-1] for parts in found.values()})
-    photos = [
-        Photo(path, as_text("/".join(parts)), as_text(parts[depth]), splits.get(parts[0], "train"))
-        for path, parts in found.items()
-    ]
+    top = root
+    while wrappers(outer := _folders(top, images)) and not _is_split(top, outer, tables):
+        top /= wrappers(outer)[0]
+    splits = find_splits(top, outer)
+    if splits and (others := sorted({path.parts[len(top.parts)] for path in images} - splits.keys())):
+        warn(f"{top}: only {some(splits)} are read, and the images in these are not: {some(others)}")
+    photos: list[Photo] = []
+    for name, split in sorted(splits.items(), key=lambda item: item[1] != "train") or [("", "train")]:
+        inside = [path for path in images if not name or path.parts[len(top.parts)] == name]
+        photos += _read_split(root, top / name, split, inside, tables, {photo.label for photo in photos})
+    _require_whole_groups(root, photos)
+    _warn_of_links(root, _folders(root, [photo.path for photo in photos]))
     return sorted(photos, key=lambda photo: photo.name)
 
 
-def _split_folders(root: Path, entries: list[str]) -> dict[str, str]:
-    """The split of each of `entries` that is named after one; nothing for a plain folder of classes."""
-    splits = {name: SPLIT_NAMES[name.lower()] for name in entries if name.lower() in SPLIT_NAMES}
-    if splits and "train" not in splits.values():
-        raise UserError(f"{root} has {some([f'{name}/' for name in splits])} but no train/ with images in it.")
-    if len(set(splits.values())) < len(splits):
-        raise UserError(f"{root} has two folders for one split, among {some(splits)}. Merge them, or move one out.")
-    if splits and (others := [name for name in entries if name not in splits]):
-        warn(f"{root}: only {some(splits)} are read, and the images in these are not: {some(others)}")
-    return splits
+def _folders(root: Path, images: list[Path]) -> set[Parts]:
+    return {path.parts[len(root.parts) : -1] for path in images}
 
 
-def _warn_of_links(root: Path, folders: set[tuple[str, ...]]) -> None:
+def _is_split(top: Path, folders: set[Parts], tables: list[Path]) -> bool:
+    """Whether the one folder in `top` is more than a wrapper: a lone test/, or what a table in `top` describes."""
+    [name] = below(folders)
+    split, rest = split_in(name)
+    return bool(split and not rest) or any(top / table in tables for table in _TABLES)
+
+
+def _read_split(
+    root: Path, folder: Path, split: str, images: list[Path], tables: list[Path], known: set[str]
+) -> list[Photo]:
+    """Class folders give the labels where there are any. `known` are the classes of the splits read before."""
+    folders = _folders(folder, images)
+    wrapped = wrappers(folders, known)
+    classes = {as_text(name) for parts in folders for name in parts[len(wrapped) :][:1]}
+    if known and wrapped and not classes & known:  # a class that training lacks, with sub-folders
+        wrapped = ()
+    loose = [path for path in images if len(path.parts) == len(folder.parts) + len(wrapped) + 1]
+    if table := _table_in(folder, folders, tables):
+        if loose or not (classes & known if known else len(classes) > 1):
+            try:
+                return _read_listed(root, table, split, images)
+            except UserError as error:
+                unsorted = some([_name(root, path) for path in loose or images], 3)
+                raise UserError(f"No class folders label {unsorted}, so a CSV must. But {error}") from error
+        if table.name in _TABLES:
+            warn(f"{table} is not read, since the folders beside it name the classes. To use it, make it the `path`")
+    if loose:
+        raise UserError(
+            f"These images in {root} have no class: {some([_name(root, path) for path in loose], 5)}. Put each in a "
+            "folder named after its class, move them out, or list the images and their labels in a CSV."
+            + (f" If {some(tables, 3)} does, make that the data set's path." if tables else "")
+        )
+    depth = len(folder.parts) + len(wrapped)
+    return [Photo(path, _name(root, path), as_text(path.parts[depth]), split) for path in images]
+
+
+def _table_in(folder: Path, folders: set[Parts], tables: list[Path]) -> Path | None:
+    """In `folder`, or in the folders that are all it holds: a table of a well-known name, or else the only one."""
+    chain = os.path.commonprefix(list(folders))  # noqa: RUF071
+    for depth in range(len(chain) + 1):
+        here = [table for table in tables if table.parent == folder.joinpath(*chain[:depth])]
+        if len(found := [table for table in here if table.name in _TABLES] or here) == 1:
+            return found[0]
+    return None
+
+
+def _read_listed(root: Path, table: Path, split: str, images: list[Path]) -> list[Photo]:
+    found = {os.path.normpath(path): path for path in images}
+    photos = []
+    for line, photo in read_table(table, split=split).items():
+        if not (path := found.pop(os.path.normpath(photo.path), None)):  # DVC would not be watching it
+            raise UserError(f"{table}, line {line}: {photo.name} is not among the images in {table.parent}.")
+        photos.append(replace(photo, path=path, name=_name(root, path)))
+    if found:
+        warn(f"{table} does not list these, which are not read: {some([_name(root, p) for p in found.values()], 3)}")
+    return photos
+
+
+def _name(root: Path, path: Path) -> str:
+    return as_text("/".join(path.parts[len(root.parts) :]))
+
+
+def _require_whole_groups(root: Path, photos: list[Photo]) -> None:
+    splits = defaultdict(set)
+    for photo in photos:
+        splits[photo.group].add(photo.split)
+    if parted := [f"`{group}`" for group, among in splits.items() if group and len(among) > 1]:
+        raise UserError(f"In {root}, these groups are in more than one split: {some(parted)}. Keep each in one.")
+
+
+def _warn_of_links(root: Path, folders: set[Parts]) -> None:
     every = {folder[:depth] for folder in folders for depth in range(1, len(folder) + 1)}
     if links := sorted("/".join(folder) for folder in every if root.joinpath(*folder).is_symlink()):
         warn(
             f"{root}: DVC does not look inside links to folders, so it will miss changes in {some(links, 5)}. "
             "Link the files instead, or list them in a CSV"
         )
-
-
-def _refuse_renamed_splits(root: Path, folders: set[tuple[str, ...]]) -> None:
-    """Read as classes, training_set/ and test_set/ would teach a network to tell the two apart."""
-    named = [folder for folder in folders if SPLIT_NAMES.keys() & re.findall("[a-z]+", _spaced(folder[0]))]
-    if any(count > 1 for count in Counter(inner for _, inner in named).values()):
-        outer = sorted({f"{outer}/" for outer, _ in named})
-        raise UserError(f"In {root}, {some(outer)} look like splits, not classes. Name them train/, val/ and test/.")
-
-
-def _spaced(name: str) -> str:
-    return re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()
 
 
 def _warn_of_other_files(root: Path, files: list[Path]) -> None:

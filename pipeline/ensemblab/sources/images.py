@@ -3,22 +3,32 @@
 import io
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cache, lru_cache
+from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageCms, ImageOps
 
+from ensemblab.config.pixels import Fit, Window
 from ensemblab.errors import UserError
+from ensemblab.sources.decoding import MAX_PIXELS as MAX_PIXELS
+from ensemblab.sources.decoding import READABLE, TO_CONVERT, Source, decode, opened, with_pillow
+from ensemblab.sources.levels import Levels
+from ensemblab.sources.listing import Flaw, Shape
 
-MAX_PIXELS = 80_000_000
-# Pillow cannot read these. They count as images all the same, so that nobody trains without them unawares.
-_TO_CONVERT = {".heic", ".heif", ".dcm"}
-_READABLE = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif", ".avif", ".jp2"}
-_READABLE |= {".ppm", ".pgm", ".pbm"}
+MUCH_CUT = 0.4  # of an image. A square takes a quarter off a 4:3 photo, and a third off a 3:2 one
+BLANK_RANGE = 16  # of the 256 levels. 12-bit data that is read as 16-bit stays under it
+_TURNS = {  # what undoes each EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
 
 
@@ -27,7 +37,7 @@ def is_clutter(name: str) -> bool:
 
 
 def is_image(path: Path) -> bool:
-    return path.suffix.lower() in _READABLE or path.suffix.lower() in _TO_CONVERT
+    return path.suffix.lower() in READABLE or path.suffix.lower() in TO_CONVERT
 
 
 def find_images(folder: Path) -> list[Path]:
@@ -52,91 +62,82 @@ def find_files(folder: Path) -> list[Path]:
     return list(walk(folder, frozenset()))
 
 
-def load_image(path: Path | IO[bytes], shape: tuple[int, int, int], *, banner: int = 0) -> NDArray[np.uint8]:
-    """The picture, upright and in sRGB, scaled to cover `shape` (height, width, 1 or 3) and cut to its centre.
+def load_image(
+    path: Source, shape: Shape, *, banner: int = 0, how: Fit = "crop", intensity: Window = None
+) -> NDArray[np.uint8]:
+    """The picture, upright and in sRGB, fitted to `shape` (height, width, 1 or 3).
 
-    `banner` is a number of pixel rows to take off the bottom first.
+    `banner` is a number of pixel rows to take off the bottom first. `intensity` has the values that become black
+    and white, in an image of more than 8 bits.
     """
-    with open_image(path) as file:
-        full_height = file.height
+    return load_with_flaws(path, shape, banner, how, intensity)[0]
+
+
+def load_with_flaws(
+    path: Source, shape: Shape, banner: int, how: Fit, intensity: Window
+) -> tuple[NDArray[np.uint8], list[Flaw]]:
+    with opened(path) as file:
         # A JPEG decodes several times faster at a fraction of its size. Twice the target leaves resizing enough.
-        file.draft(None, (2 * max(shape[:2]),) * 2)
-        ImageOps.exif_transpose(file, in_place=True)
-        image = _as_shown(file)
+        picture = decode(file, 2 * max(shape[:2]), all_bits=bool(intensity))
+        image = picture.content.image(intensity) if isinstance(picture.content, Levels) else picture.content
+        if isinstance(picture.orientation, int) and picture.orientation in _TURNS:
+            image = image.transpose(_TURNS[picture.orientation])
+        deep_grey = isinstance(picture.content, Levels) and image.mode == "L"  # its profile is for the stored values
+        image = _as_shown(image, None if deep_grey else picture.profile)
         if banner:
-            image = image.crop((0, 0, image.width, round(image.height * (1 - banner / full_height))))
-        return fit(image, shape)
+            image = image.crop((0, 0, image.width, round(image.height * (1 - banner / picture.height))))
+        pixels, flaws = fit_with_flaws(image, shape, how)
+        return pixels, [*flaws, "stacks"] if picture.pages else flaws
 
 
-def fit(image: Image.Image, shape: tuple[int, int, int]) -> NDArray[np.uint8]:
-    """Scale a grey or RGB image to cover `shape`, and cut out its centre."""
+def fit(image: Image.Image, shape: Shape, how: Fit = "crop") -> NDArray[np.uint8]:
+    """Scale a grey or RGB image to cover `shape` and cut out its centre, to lie inside it on black, or to fill it."""
     height, width, channels = shape
-    fitted = ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
+    if how == "crop":
+        fitted = ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
+    else:
+        scale = min(width / image.width, height / image.height)
+        inner = (max(1, round(scale * image.width)), max(1, round(scale * image.height)))
+        scaled = image.resize(inner if how == "pad" else (width, height), Image.Resampling.BICUBIC)
+        fitted = Image.new(image.mode, (width, height))
+        fitted.paste(scaled, ((width - scaled.width) // 2, (height - scaled.height) // 2))
     return np.array(fitted.convert("L" if channels == 1 else "RGB")).reshape(shape)
 
 
+def fit_with_flaws(image: Image.Image, shape: Shape, how: Fit) -> tuple[NDArray[np.uint8], list[Flaw]]:
+    pixels = fit(image, shape, how)
+    flaws: list[Flaw] = ["cut"] if how == "crop" and cut_share(image.size, shape) > MUCH_CUT else []
+    return pixels, [*flaws, "blank"] if is_blank(fit(image, shape, "squash") if how == "pad" else pixels) else flaws
+
+
+def cut_share(size: tuple[int, int], shape: Shape = (1, 1, 1)) -> float:
+    """How much of an image of `size` (width, height) the centre cut to `shape` takes off."""
+    ratio = size[0] * shape[0] / (size[1] * shape[1])
+    return 1 - min(ratio, 1 / ratio)
+
+
+def is_blank(pixels: NDArray[np.uint8]) -> bool:
+    return all(np.ptp(pixels[..., channel]) < BLANK_RANGE for channel in range(pixels.shape[2]))
+
+
 @contextmanager
-def open_image(path: Path | IO[bytes]) -> Iterator[Image.Image]:
+def open_image(path: Source) -> Iterator[Image.Image]:
     """Read an image's header. Any failure, there or in the block's decoding, is a UserError that names the file."""
-    name = path if isinstance(path, Path) else getattr(path, "name", "The image")
-    too_large = f"{name}: larger than the limit of {MAX_PIXELS:,} pixels. Scale it down"
-    try:
-        # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles it if it is rotated.
-        with (
-            path.open("rb") if isinstance(path, Path) else nullcontext(path) as file,
-            Image.open(file, formats=_formats()) as image,
-        ):
-            if image.width * image.height > MAX_PIXELS:
-                raise UserError(too_large)
-            yield image
-    except (UserError, MemoryError):
-        raise
-    except Image.DecompressionBombError as error:
-        raise UserError(too_large) from error
-    except UnidentifiedImageError as error:
-        raise UserError(f"{name}: {_why_unidentified(path)}") from error
-    except Exception as error:  # Pillow's decoders fail on damaged files with many types of error
-        raise UserError(f"{name}: {getattr(error, 'strerror', None) or error}") from error
+    with opened(path) as file, with_pillow(file, lambda image: image) as image:
+        yield image
 
 
-@cache
-def _formats() -> tuple[str, ...]:
-    """Only the decoders of the listed suffixes: another of Pillow's would run Ghostscript on a file."""
-    return tuple(sorted({kind for suffix, kind in Image.registered_extensions().items() if suffix in _READABLE}))
-
-
-def _why_unidentified(path: Path | IO[bytes]) -> str:
-    if isinstance(path, Path) and not path.stat().st_size:
-        return "the file is empty"
-    if isinstance(path, Path) and path.suffix.lower() in _TO_CONVERT:
-        return f"{path.suffix} files are not supported. Convert it to JPEG or PNG"
-    return "not an image, or a damaged one"
-
-
-def _as_shown(image: Image.Image) -> Image.Image:
+def _as_shown(image: Image.Image, profile: object) -> Image.Image:
     """In 8-bit grey or sRGB, with whatever is transparent on white."""
-    if image.mode.startswith(("I", "F")):
-        return _eight_bits(image)
-    profile = image.info.get("icc_profile")
     if image.has_transparency_data:
         layer = image.convert("RGBA")
         image = Image.new("RGB", layer.size, "white")
         image.paste(layer, mask=layer)
     elif image.mode not in ("L", "RGB", "CMYK"):
         image = image.convert("RGB")
-    if profile and (transform := _to_srgb(profile, image.mode)):
+    if isinstance(profile, bytes) and (transform := _to_srgb(profile, image.mode)):
         return transform.apply(image)
     return image.convert("RGB") if image.mode == "CMYK" else image
-
-
-def _eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which would turn a 16-bit image white."""
-    levels = np.asarray(image)
-    if image.mode == "F" or levels.min() < 0 or levels.max() > 65_535:
-        raise ValueError("its pixels are floats, signed or 32-bit, which have no fixed range. Save it in 8 or 16 bits")
-    grey = Image.fromarray((levels >> 8).astype(np.uint8))
-    white_is_zero = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
-    return ImageOps.invert(grey) if white_is_zero else grey  # Pillow inverts such a TIFF itself only up to 8 bits
 
 
 @lru_cache(maxsize=16)

@@ -1,16 +1,20 @@
 """What every kind of source is turned into: a list of labelled images, none of them decoded yet."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ensemblab.config.pixels import Window
 from ensemblab.errors import UserError
 
 Indices = NDArray[np.int64]
 Pixels = NDArray[np.uint8]
 Shape = tuple[int, int, int]  # height, width, channels
+Flaw = Literal["blank", "cut", "stacks"]  # as in about.json
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,8 @@ class Listing:
 
     `read` takes ascending indices, and yields for each its pixels in `shape`, or why it is unreadable.
     `name` says how people find an image in the source; `named` is false where that is only a position.
+    `files` are the ones that `read` opens, and `flaws` is where it notes the images that it has doubts about.
+    `calibrate` comes before `read`: it takes the training images' indices, and settles the intensity scaling.
     """
 
     classes: list[str]
@@ -29,6 +35,9 @@ class Listing:
     name: Callable[[int], str]
     named: bool
     groups: NDArray[np.int64] | None = None
+    files: Sequence[Path] = ()
+    flaws: dict[int, list[Flaw]] = field(default_factory=dict)
+    calibrate: Callable[[Indices], Window] = lambda _: None
 
 
 def some(items: Collection[object], most: int = 10) -> str:

@@ -13,8 +13,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ensemblab.config.pixels import Fit
 from ensemblab.data.store import SPLITS
-from ensemblab.errors import UserError
+from ensemblab.errors import UserError, warn
 from ensemblab.sources.arrays import Stack, list_arrays
 from ensemblab.sources.images import MAX_PIXELS
 from ensemblab.sources.listing import Listing, Pixels, Shape, some
@@ -23,6 +24,7 @@ MAX_IMAGES = 20_000_000
 MAX_IMAGE_BYTES = 256 * 10**9  # of one array of images, which is read a piece at a time
 MAX_WHOLE_BYTES = 2 * 10**9  # of an array that has to be read whole
 KEYS = [*(f"{split}_{part}" for split in SPLITS for part in ("images", "labels")), "classes"]
+NAME_KEYS = ("classes", "classnames", "classlabels", "labelnames", "targetnames", "categories")  # case and _ aside
 
 
 @dataclass(frozen=True)
@@ -32,18 +34,22 @@ class Header:
     dtype: np.dtype[Any]
 
 
-def list_npz(path: Path, size: int | None) -> Listing:
+def list_npz(path: Path, size: int | None, fit: Fit = "crop") -> Listing:
     with _archive(path) as archive:
-        headers = _headers(archive)
+        present = [name.removesuffix(".npy") for name in archive.namelist()]
+        named = [key for known in NAME_KEYS for key in sorted(present) if key.lower().replace("_", "") == known][:1]
+        headers = _headers(archive, present, named)
         splits = [split for split in SPLITS if f"{split}_images" in headers]
         shapes = {split: _image_shape(f"{split}_images", headers[f"{split}_images"]) for split in splits}
         if len(set(shapes.values())) > 1:
             raise UserError(f"the splits' images differ in shape: {some([f'{k} {v}' for k, v in shapes.items()])}.")
         values = {split: _labels(archive, split, headers) for split in splits}
-        names = _class_names(_read_whole(archive, "classes")) if "classes" in headers else None
+        names = _class_names(named[0], _read_whole(archive, named[0])) if named else None
         classes, labels = _number(values, names)
+    if unread := [key for key in present if key not in headers]:
+        warn(f"{path}: these arrays are not read: {some(unread)}. Class names go in one called `classes`")
     stacks = {split: Stack(labels[split], partial(_stream, path, f"{split}_images")) for split in splits}
-    return list_arrays(classes, stacks, shapes["train"], size)
+    return list_arrays(classes, stacks, shapes["train"], size, fit)
 
 
 @contextmanager
@@ -63,8 +69,7 @@ def _read_header(file: IO[bytes]) -> Header:
     return Header(*np.lib.format.read_array_header_2_0(file))
 
 
-def _headers(archive: zipfile.ZipFile) -> dict[str, Header]:
-    present = [name.removesuffix(".npy") for name in archive.namelist()]
+def _headers(archive: zipfile.ZipFile, present: list[str], named: list[str]) -> dict[str, Header]:
     needed = {"train", *(key.split("_")[0] for key in present if key in KEYS[:-1])}
     if missing := [key for key in KEYS if key.split("_")[0] in needed and key not in present]:
         raise UserError(f"it lacks {some(missing)}. Its arrays are: {some(present) or 'none'}.")
@@ -73,7 +78,7 @@ def _headers(archive: zipfile.ZipFile) -> dict[str, Header]:
         if split not in needed and (stray := [key for key in present if split in key.lower()]):
             raise UserError(f"it has {some(stray)}. Name that split's arrays {split}_images and {split}_labels.")
     headers = {}
-    for key in (key for key in KEYS if key in present):
+    for key in (key for key in (*KEYS[:-1], *named) if key in present):
         with archive.open(f"{key}.npy") as file:
             header = headers[key] = _read_header(file)
         if header.dtype.hasobject:
@@ -140,10 +145,10 @@ def _text(values: NDArray[Any]) -> NDArray[np.str_]:
     return np.char.decode(values, "utf-8") if values.dtype.kind == "S" else values.astype(str)
 
 
-def _class_names(values: NDArray[Any]) -> list[str]:
+def _class_names(key: str, values: NDArray[Any]) -> list[str]:
     names: list[str] = _text(values).reshape(-1).tolist()
     if values.ndim != 1 or len(set(names)) < len(names):
-        raise UserError("classes should be a flat list of names, each one different.")
+        raise UserError(f"{key} should be a flat list of names, each one different.")
     return names
 
 

@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Literal
 
+from ensemblab.config.pixels import Fit, Intensity
 from ensemblab.errors import UserError
 from ensemblab.sources.folders import read_folder
 from ensemblab.sources.listing import Listing
 from ensemblab.sources.npz import list_npz
 from ensemblab.sources.photos import Photo, list_photos
-from ensemblab.sources.table import read_table
+from ensemblab.sources.table import is_table, read_table
 
 Kind = Literal["folder", "csv", "npz"]
 PHOTO_SIZE = 128
@@ -19,7 +20,7 @@ def kind_of(path: Path) -> Kind:
         return "folder"
     if not path.exists():
         raise UserError(f"{path} does not exist.")
-    if path.suffix.lower() in (".csv", ".tsv"):
+    if is_table(path):
         return "csv"
     if path.suffix.lower() == ".npz":
         return "npz"
@@ -30,5 +31,9 @@ def read_photos(path: Path) -> list[Photo]:
     return read_folder(path) if kind_of(path) == "folder" else list(read_table(path).values())
 
 
-def list_own(path: Path, size: int | None) -> Listing:
-    return list_npz(path, size) if kind_of(path) == "npz" else list_photos(read_photos(path), size or PHOTO_SIZE)
+def list_own(path: Path, size: int | None, fit: Fit = "crop", intensity: Intensity = None) -> Listing:
+    if kind_of(path) != "npz":
+        return list_photos(read_photos(path), size or PHOTO_SIZE, fit=fit, intensity=intensity)
+    if intensity:
+        raise UserError(f"`intensity` is for image files, and {path} holds arrays. Scale those before you save them.")
+    return list_npz(path, size, fit)

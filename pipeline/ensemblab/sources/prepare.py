@@ -5,15 +5,18 @@ from pathlib import Path
 
 import numpy as np
 
+from ensemblab.config.outputs import DATA_OUTPUTS
 from ensemblab.config.specs import DataSpec
 from ensemblab.data.about import About
 from ensemblab.data.store import SPLITS, DataInfo, read_data, seal
 from ensemblab.errors import UserError, warn
 from ensemblab.sources.describe import describe
+from ensemblab.sources.images import MUCH_CUT
 from ensemblab.sources.listing import Listing, require_trained, some
 from ensemblab.sources.npz import list_npz
 from ensemblab.sources.own import list_own
 from ensemblab.sources.splits import cap, draw_splits
+from ensemblab.sources.watch import Watch
 from ensemblab.sources.writing import drop_rows, write_images
 from ensemblab.study import Study
 
@@ -24,22 +27,27 @@ def prepare(spec: DataSpec, study: Study) -> None:
     """The same spec and source give the same bytes. A failure leaves nothing half-written."""
     folder = study.data(spec.name)
     try:
+        watch = Watch(spec, study)
         listing = _list(spec, study)
+        watch.add(listing.files)
         _clear(folder)
         folder.mkdir(parents=True, exist_ok=True)
         try:
             info, about = _store(listing, spec, folder)
+            watch.require_unchanged()
         except BaseException:
             _clear(folder)
             raise
     except UserError as error:
         raise UserError(f"data set {spec.name}: {error}") from error
     _summarise(spec, info, about)
+    if spec.path:
+        _warn_of_flaws(spec, info, about)
 
 
 def _list(spec: DataSpec, study: Study) -> Listing:
     if spec.path:
-        return list_own(study.root / spec.path, spec.size)
+        return list_own(study.root / spec.path, spec.size, spec.fit, spec.intensity)
     if spec.source == "fashion-sample":
         return list_npz(SAMPLE, spec.size)
     from ensemblab.sources.builtin import list_builtin  # only here, since importing torchvision takes seconds
@@ -49,7 +57,7 @@ def _list(spec: DataSpec, study: Study) -> Listing:
 
 def _clear(folder: Path) -> None:
     """Only the stage's own outputs: a user may keep files beside them."""
-    for output in ("arrays", "about"):
+    for output in DATA_OUTPUTS:
         shutil.rmtree(folder / output, ignore_errors=True)
 
 
@@ -58,6 +66,7 @@ def _store(listing: Listing, spec: DataSpec, folder: Path) -> tuple[DataInfo, Ab
     splits = draw_splits(listing, spec)
     kept = cap(listing.labels, splits, spec)
     stored = {split: np.flatnonzero(kept & (splits == split)) for split in SPLITS}
+    intensity = listing.calibrate(stored["train"])
     unreadable = write_images(folder, listing, stored)
     if unreadable:
         lines = "".join(f"\n  {error}" for error in unreadable.values())
@@ -74,7 +83,7 @@ def _store(listing: Listing, spec: DataSpec, folder: Path) -> tuple[DataInfo, Ab
                 raise UserError(f"None of the {split} images can be read.")
             if len(stored[split]) < len(indices):
                 drop_rows(folder, split, readable[indices])
-    info = seal(folder, listing.classes)
+    info = seal(folder, listing.classes, spec.fit, intensity)
     return info, describe(folder, read_data(folder), listing, stored, [listing.name(index) for index in unreadable])
 
 
@@ -84,6 +93,7 @@ def _summarise(spec: DataSpec, info: DataInfo, about: About) -> None:
         f"{spec.name}: {counts['train']:,} training, {counts['val']:,} validation and {counts['test']:,} test images "
         f"of {'x'.join(map(str, info.shape))}; {len(info.classes):,} classes of {min(per_class):,} to "
         f"{max(per_class):,} training images"
+        + (f"; values from {info.intensity[0]:g} (black) to {info.intensity[1]:g} (white)" if info.intensity else "")
     )
     untested = [name for name, count in zip(info.classes, about.class_counts["test"], strict=True) if not count]
     if untested and not spec.limit:
@@ -100,3 +110,22 @@ def _summarise(spec: DataSpec, info: DataInfo, about: About) -> None:
                 f"{spec.name}: {len(pairs):,} of the {these} images also occur in {those}, such as "
                 f"{' = '.join(pairs[0])}. data/{spec.name}/about/about.json lists them"
             )
+
+
+def _warn_of_flaws(spec: DataSpec, info: DataInfo, about: About) -> None:
+    key = f"own_datasets.{spec.name}"
+    rescale = f"Check {key}.intensity" if info.intensity else f"If they are 16-bit files, set {key}.intensity: auto"
+    total = sum(info.counts.values())
+    for names, flaw, remedy in (
+        (about.blank, "are blank or nearly so as stored", rescale),
+        (
+            about.cut,
+            f"lose over {MUCH_CUT:.0%} to the centre cut",
+            f"To keep it, set {key}.fit: pad or squash",
+        ),
+        (about.stacks, "are TIFFs of several pages, and only the first is read", "Save the one you mean by itself"),
+    ):
+        if names:
+            warn(f"{spec.name}: {len(names):,} of {total:,} images {flaw}: {some(names, 3)}. {remedy}")
+    if spec.intensity and not info.intensity:
+        warn(f"{key}.intensity changes nothing, since no training image has more than 8 bits")

@@ -1,12 +1,13 @@
 """A quick look at a user's data, from its listing and a few headers: enough to choose a recipe."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median_low
 
 from ensemblab.errors import UserError
-from ensemblab.sources.images import open_image
+from ensemblab.sources.decoding import measure, opened
+from ensemblab.sources.images import MUCH_CUT, cut_share
 from ensemblab.sources.listing import require_trained
 from ensemblab.sources.npz import list_npz
 from ensemblab.sources.own import Kind, kind_of, read_photos
@@ -19,7 +20,7 @@ HEADERS = 32
 class Survey:
     """`train_images` is the count before any are held out. `side` is a typical image's shorter side, in pixels.
 
-    `channels` is as stored, so 3 for all photos.
+    `channels` is as stored, so 3 for all photos. `settings` are the keys of `own_datasets` that these images need.
     """
 
     kind: Kind
@@ -27,27 +28,35 @@ class Survey:
     classes: int
     side: int
     channels: int
+    settings: dict[str, str] = field(default_factory=dict)
 
 
 def survey(path: Path) -> Survey:
     """Refuses a layout or labels that preparation would refuse."""
-    kind = kind_of(path)
+    kind, settings = kind_of(path), {}
     if kind == "npz":
         listing = list_npz(path, None)
     else:
         photos = read_photos(path)
-        listing = list_photos(photos, _typical_side(photos))
+        headers = _headers(photos)
+        listing = list_photos(photos, median_low(min(width, height) for width, height, _ in headers))
+        if median_low(cut_share((width, height)) for width, height, _ in headers) > MUCH_CUT:
+            settings["fit"] = "pad"
+        if any(deep for *_, deep in headers):
+            settings["intensity"] = "auto"
     require_trained(listing.classes, listing.labels, listing.splits)
     height, width, channels = listing.shape
-    return Survey(kind, int((listing.splits == "train").sum()), len(listing.classes), min(height, width), channels)
+    return Survey(
+        kind, int((listing.splits == "train").sum()), len(listing.classes), min(height, width), channels, settings
+    )
 
 
-def _typical_side(photos: list[Photo]) -> int:
-    sides = []
+def _headers(photos: list[Photo]) -> list[tuple[int, int, bool]]:
+    headers = []
     for photo in photos[:: max(1, len(photos) // HEADERS)]:
-        with suppress(UserError), open_image(photo.path) as image:
-            sides.append(min(image.size))
-    if not sides:  # none can be read: let the first say why
-        with open_image(photos[0].path) as image:
-            sides.append(min(image.size))
-    return median_low(sides)
+        with suppress(UserError), opened(photo.path) as file:
+            headers.append(measure(file))
+    if not headers:  # none can be read: let the first say why
+        with opened(photos[0].path) as file:
+            headers.append(measure(file))
+    return headers

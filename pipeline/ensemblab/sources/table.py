@@ -1,44 +1,41 @@
 """A user's CSV of paths and labels, with optional splits and groups, as a spreadsheet may have saved it."""
 
-import csv
-import io
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 
 from ensemblab.errors import UserError, warn
+from ensemblab.sources.columns import ALIASES as ALIASES
+from ensemblab.sources.columns import read_rows
 from ensemblab.sources.listing import some
+from ensemblab.sources.lookup import Lookup
 from ensemblab.sources.photos import SPLIT_NAMES, Photo, as_text
 
-# A column goes by its own name, or else by one of these. Case, spaces, - and _ do not count.
-ALIASES = {
-    "path": {"file", "filename", "filepath", "image", "imagepath"},
-    "label": {"labels", "class", "classname"},
-    "split": {"subset"},
-    "group": {"groupid"},
-}
-DELIMITERS = ",;\t|"
-HEADER_WITHIN = 20  # rows, to allow for a title above it
 SHOWN = 20  # problems
 
 
-def read_table(file: Path, *, quiet: bool = False) -> dict[int, Photo]:
-    """The photos by line number, in the order of their paths, so that sorting the rows changes no split."""
-    try:
-        text = file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{file} is not UTF-8. Save it again as “CSV UTF-8”.") from error
-    delimiter, header_line, header = _find_header(text, file)
-    columns = _columns(header, file)
-    if not quiet and (unused := [name for place, name in enumerate(header) if name and place not in columns.values()]):
-        warn(f"{file}: only the columns {some(ALIASES)} are read, and these are not: {some(unused)}")
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in (".csv", ".tsv")
+
+
+def read_table(file: Path, *, quiet: bool = False, split: str = "train") -> dict[int, Photo]:
+    """The photos by line number, in the order of their paths, so that sorting the rows changes no split.
+
+    `split` is theirs if the table has no such column.
+    """
+    columns, rows = read_rows(file)
+    if not quiet and columns.unused:
+        read = [columns.header[place] for place in (*columns.places.values(), *columns.one_hot)]
+        warn(f"{file}: only the columns {some(read)} are read, and these are not: {some(columns.unused)}")
+    if not quiet and columns.guessed:
+        warn(f"{file}: no column is called `label`, so `{columns.header[columns.places['label']]}` is taken for it")
+    place = columns.places["path"]
+    lookup = Lookup(file, (row[place].replace("\\", "/") for row in rows.values() if row[place:]))
     photos, problems = {}, []
-    for line, cells in _rows(text, delimiter, file, strict=True):
+    for line, row in rows.items():
         try:
-            if line > header_line and any(cells):
-                photos[line] = _photo(cells, columns, len(header), file.parent)
+            photos[line] = _photo(columns.cells(row), lookup, split)
         except UserError as error:
             problems.append(f"line {line}: {error}")
     if problems := [*problems, *_repeats(photos), *_straddling(photos)]:
@@ -49,59 +46,16 @@ def read_table(file: Path, *, quiet: bool = False) -> dict[int, Photo]:
     return dict(sorted(photos.items(), key=lambda item: item[1].name))
 
 
-def _rows(text: str, delimiter: str, file: Path, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
-    """Each row with its first line's number. Unless `strict`, an open quote swallows the rest of the file."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
-    line = 1
-    try:
-        for cells in reader:
-            yield line, [cell.strip() for cell in cells]
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(f"{file}, line {line}: {error}. Is a quote left open?") from error
-
-
-def _find_header(text: str, file: Path) -> tuple[str, int, list[str]]:
-    """The delimiter that makes a header appear, the header's line number, and its cells."""
-    for delimiter in DELIMITERS:
-        for line, cells in islice(_rows(text, delimiter, file, strict=False), HEADER_WITHIN):
-            if _places(cells, "path") and _places(cells, "label"):
-                return delimiter, line, cells
-    first = text.strip().partition("\n")[0][:200]
-    raise UserError(f"{file} needs a header with the columns `path` and `label`. Its first line is {first!r}.")
-
-
-def _places(header: list[str], column: str) -> list[int]:
-    keys = ["".join(filter(str.isalnum, name)).lower() for name in header]
-    names = {column} if column in keys else ALIASES[column]
-    return [place for place, key in enumerate(keys) if key in names]
-
-
-def _columns(header: list[str], file: Path) -> dict[str, int]:
-    found = {column: places for column in ALIASES if (places := _places(header, column))}
-    for column, places in found.items():
-        if len(places) > 1:
-            rivals = some([header[place] for place in places])
-            raise UserError(f"{file}: the {column} could be in any of the columns {rivals}. Name just one `{column}`.")
-    return {column: places[0] for column, places in found.items()}
-
-
-def _photo(cells: list[str], columns: dict[str, int], width: int, folder: Path) -> Photo:
-    if any(cells[width:]):
-        raise UserError("more cells than the header has. Put quotes round a cell that contains the separator")
-    row = {column: cells[place] if place < len(cells) else "" for column, place in columns.items()}
+def _photo(row: dict[str, str], lookup: Lookup, default: str) -> Photo:
     if empty := [column for column, cell in row.items() if not cell and column != "group"]:
         raise UserError(f"no {' and no '.join(empty)}")
-    split = SPLIT_NAMES.get(row.get("split", "train").lower())
+    split = SPLIT_NAMES.get(row.get("split", default).lower())
     if split is None:
         raise UserError(f"the split is `{row['split']}`, and should be train, val or test")
-    written = row["path"].replace("\\", "/")
-    path = folder / written
-    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises for a name that is too long)
-        raise UserError(f"there is no file {path}")
+    path = lookup.find(row["path"].replace("\\", "/"), split if "split" in row else None)
     # Doubled and no-break spaces cannot be seen in a spreadsheet, so they make no other class or group.
     label, group = (as_text(" ".join(row.get(column, "").split())) for column in ("label", "group"))
-    return Photo(path, as_text(Path(written).as_posix()), label, split, group.casefold())
+    return Photo(lookup.folder / path, as_text(path.as_posix()), label, split, group.casefold())
 
 
 def _repeats(photos: dict[int, Photo]) -> Iterator[str]:
