@@ -149,3 +149,15 @@ def test_a_window_clips_and_missing_values_are_black_and_transparent_ones_white(
     assert load_image(tmp_path / "a.tif", (1, 6, 1), intensity=(-1, 1)).ravel().tolist() == [0, 0, 0, 51, 255, 255]
     file = io.BytesIO(imagecodecs.png_encode(np.array([[[20, 65_535], [20, 0]]], np.uint16)))
     assert load_image(file, (1, 2, 1), intensity=(0, 100)).ravel().tolist() == [51, 255]
+
+
+def test_uncompressed_planes_of_16_bits_are_not_scrambled(tmp_path):
+    planes = PICTURE.transpose(2, 0, 1).astype(np.uint16) << 8
+    tifffile.imwrite(tmp_path / "a.tif", planes, photometric="rgb", planarconfig="separate")
+    np.testing.assert_array_equal(load_image(tmp_path / "a.tif", (64, 64, 3)), PICTURE)
+
+
+def test_premultiplied_alpha_is_not_applied_twice(tmp_path):
+    fifth_of_red = np.full((8, 8, 4), (13_107, 0, 0, 13_107), np.uint16)
+    tifffile.imwrite(tmp_path / "a.tif", fifth_of_red, photometric="rgb", extrasamples=["assocalpha"])
+    assert (load_image(tmp_path / "a.tif", (8, 8, 3), intensity=(0, 65_535)) == (255, 204, 204)).all()

@@ -14,7 +14,7 @@ import tifffile
 from PIL import Image, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 from pillow_heif import register_heif_opener
-from tifffile import EXTRASAMPLE, PHOTOMETRIC
+from tifffile import EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG
 
 from ensemblab.errors import UserError
 from ensemblab.sources.levels import Levels
@@ -66,10 +66,7 @@ def decode(file: IO[bytes], side: int | None = None, *, all_bits: bool = False) 
         return with_pillow(file, lambda image: _picture(image, side, all_bits))
     with suppress(Exception):  # tifffile then either reads it or tells why not
         image = _open(file)
-        tags = image.tag_v2  # type: ignore[attr-defined]
-        # Of several bands that are not called colours, Pillow would take the first for the whole.
-        bands = tags.get(Tag.SamplesPerPixel, 1) > 1 == len(image.getbands())
-        if not bands and not (all_bits and _is_deep(image)):
+        if not _misread(image) and not (all_bits and _is_deep(image)):
             return _picture(image, side, all_bits)
     return _tiff(file)
 
@@ -113,6 +110,14 @@ def _formats() -> tuple[str, ...]:
 def _is_tiff(file: IO[bytes]) -> bool:
     file.seek(0)
     return file.read(4) in _TIFF_STARTS
+
+
+def _misread(tiff: Any) -> bool:
+    """Pillow takes the first of several grey bands for the whole, and scrambles uncompressed planes of 16 bits."""
+    if tiff.tag_v2.get(Tag.SamplesPerPixel, 1) == 1:
+        return False
+    planes = tiff.tag_v2.get(Tag.PlanarConfiguration) == PLANARCONFIG.SEPARATE
+    return len(tiff.getbands()) == 1 or (planes and _is_deep(tiff) and tiff.info["compression"] == "raw")
 
 
 def _is_deep(image: Any) -> bool:
@@ -170,9 +175,8 @@ def _tiff(file: IO[bytes]) -> Picture:
             raise ValueError("the file is cut short")
         planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # (separate bands, height, width, interleaved bands)
         values = np.dstack(planes)[..., : 3 if padded else None]
-        content: Image.Image | Levels = Levels(values, page.photometric == PHOTOMETRIC.MINISWHITE)
-        if isinstance(content, Levels) and values.dtype == np.uint8:
-            content = content.image((0, 255))
+        levels = Levels(values, page.photometric == PHOTOMETRIC.MINISWHITE, page.extrasamples == _ALPHA[0])
+        content = levels.image((0, 255)) if values.dtype == np.uint8 else levels
         orientation, profile = page.tags.valueof(Tag.Orientation), page.tags.valueof(Tag.InterColorProfile)
         return Picture(content, page.imagelength, orientation, profile, page.parent.pages.is_multipage)
 

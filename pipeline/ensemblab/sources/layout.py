@@ -49,7 +49,7 @@ def find_splits(root: Path, folders: Collection[Parts]) -> dict[str, str]:
     tops = below(folders)
     splits = _named_splits(tops)
     others = [name for name in tops if name not in splits]
-    if others and len(splits) == 1 and _is_class(*splits, tops):
+    if others and len(splits) == 1 and _is_class(next(iter(splits)), tops):
         splits = {}
     if not splits:
         _refuse_splits_as_classes(root, tops)

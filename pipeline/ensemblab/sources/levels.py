@@ -20,6 +20,7 @@ class Levels:
 
     values: NDArray[Any]
     zero_is_white: bool = False
+    premultiplied: bool = False
 
     @property
     def colours(self) -> NDArray[Any]:
@@ -50,6 +51,8 @@ class Levels:
             colours = (colours.astype(np.uint16) >> 8).astype(np.uint8)
         opaque = 1 if alpha.dtype.kind == "f" else np.iinfo(alpha.dtype).max
         pixels = np.dstack([255 - colours if self.zero_is_white else colours, _scaled(alpha, 0, opaque)])
+        if self.premultiplied:  # only what shows through is still to be added: white
+            pixels = np.minimum(pixels[..., :-1], pixels[..., -1:]) + (255 - pixels[..., -1:])
         return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 

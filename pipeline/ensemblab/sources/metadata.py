@@ -37,7 +37,8 @@ def _png(data: bytes) -> tuple[bytes, Salvage]:
 
 
 def _jpeg(data: bytes) -> tuple[bytes, Salvage]:
-    kept, salvage, profile, start = [data[:2]], {}, [], 2
+    salvage: Salvage = {}
+    kept, profile, start = [data[:2]], [], 2
     while start + 4 <= len(data):
         marker, length = struct.unpack_from(">HH", data, start)
         if not 0xFFC0 <= marker <= 0xFFFE or marker == 0xFFDA:  # the scan begins
