@@ -182,7 +182,7 @@ def test_a_heat_map_is_drawn_and_values_stay_text_in_a_spreadsheet(study, tmp_pa
     first, *rest = points(study, "ine.heads=1,2", "ine.noise=0,0.1", "title='=SUM(A1)|$x'")
     ranking = rank([Tried(first, "first", error="no"), *(tried(point, lambda job: scores()) for point in rest)])
     files = write_sweep(ranking, tmp_path / "out")
-    assert [file.name for file in files] == ["plot.pdf", "plot.png", "table.csv", "table.md", "table.tex"]
+    assert " ".join(file.name for file in files) == "plot.pdf plot.png table.csv table.md table.tabular.tex table.tex"
     with (tmp_path / "out/table.csv").open(encoding="utf-8-sig") as file:
         rows = list(csv.DictReader(file))
     assert {row["title"] for row in rows} == {"'=SUM(A1)|$x"}
