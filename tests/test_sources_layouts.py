@@ -67,9 +67,13 @@ def test_splits_that_cannot_be_read_are_never_taken_for_classes(root, images, ca
 
 @pytest.mark.parametrize(
     ("outer", "inner", "doubt"),
-    [(("fold1", "fold2"), ("cat", "dog"), "If they are cat, dog"), (("cat", "dog"), ("train", "test"), "not read as")],
+    [
+        (("cat",), ("2023/a", "2023/b", "2024/c", "2024/d"), "holds only cat/"),
+        (("fold1", "fold2"), ("cat", "dog"), "If they are cat, dog"),
+        (("cat", "dog"), ("train", "test"), "not read as"),
+    ],
 )
-def test_classes_that_all_have_the_same_sub_folders_get_a_warning(root, capsys, outer, inner, doubt):
+def test_sub_folders_that_could_be_the_classes_or_the_splits_get_a_warning(root, capsys, outer, inner, doubt):
     paint(root, {f"{first}/{second}/1.png": 1 for first in outer for second in inner})
     prepared(root)
     assert doubt in capsys.readouterr().err
@@ -128,7 +132,7 @@ def test_a_missing_image_gets_no_stand_in(root):
     [
         ("metadata.csv", "", "file_name,label\na.png,cat\nb.png,dog\n"),
         ("metadata.csv", "images/", "file_name,label\nimages/a.png,cat\nimages/b.png,dog\n"),
-        ("labels.csv", "", "id,cat,dog\na,1.0,0.0\nb,0.0,1.0\n"),
+        ("labels.csv", "", "id;cat;dog;note\na;1,0;0,0;blurred\nb;0E+0;TRUE;dark\n"),
         ("_classes.csv", "", "filename, cat, class, dog\r\na.png, 1, 0, 0\r\nb.png, 0, 0, 1\r\n"),
     ],
 )
@@ -152,6 +156,7 @@ def test_class_folders_outrank_a_table_beside_them_and_say_so(root, capsys):
     ("table", "cause"),
     [
         ("filename,cat,dog\na.png,1,1\nb.png,0,0\n", r"(?s)line 2: .*only one label.*line 3: no label"),
+        ("filename,cat,dog\na.png,1,0\nb.png,0,#N/A\nc.png,0,1\n", "line 3: .* 0 or 1, not `#N/A`"),
         ("filename,label\na.png,cat\n../test/a.png,dog\n", r"line 3: \.\./test/a\.png is not among the images"),
         ("filename,label,group\na.png,cat,p1\nb.png,dog,p2\n", "more than one split: `p1`, `p2`"),
     ],

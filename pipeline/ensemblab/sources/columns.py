@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, product
 from pathlib import Path
@@ -25,7 +26,6 @@ LAST_RESORTS = {
 ONE_HOT_TABLE = "_classes.csv"
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 20  # rows, to allow for a title above it
-BITS = {"0": False, "0.0": False, "false": False, "": False, "1": True, "1.0": True, "true": True}
 
 Rows = dict[int, list[str]]  # by line number
 
@@ -50,9 +50,9 @@ class Columns:
         row = row + [""] * len(self.header)
         cells = {column: row[place] for column, place in self.places.items()}
         if self.one_hot:
-            if odd := [row[place] for place in self.one_hot if row[place].lower() not in BITS]:
+            if odd := [row[place] for place in self.one_hot if _bit(row[place]) is None]:
                 raise UserError(f"a class's column should hold 0 or 1, not `{odd[0]}`")
-            if len(marked := [self.header[place] for place in self.one_hot if BITS[row[place].lower()]]) > 1:
+            if len(marked := [self.header[place] for place in self.one_hot if _bit(row[place])]) > 1:
                 raise UserError(f"it is marked as {some(marked)}, and an image can have only one label")
             cells["label"] = "".join(marked)
         return cells
@@ -101,8 +101,15 @@ def _unlabelled(header: list[str], sample: list[list[str]], file: Path) -> Colum
     rest = [place for place, name in enumerate(header) if name and place not in places.values()]
     if len(rest) == 1:
         return Columns(header, places | {"label": rest[0]}, [], guessed=True)
-    bits = [place for place in rest if all("".join(row[place : place + 1]).lower() in BITS for row in sample)]
-    return Columns(header, places, rest) if rest and bits == rest else None
+    bits = {place: [_bit("".join(row[place : place + 1])) for row in sample] for place in rest}
+    one_hot = [place for place in rest if 2 * bits[place].count(None) < len(sample)]  # a slip is told by its line
+    return Columns(header, places, one_hot) if len(one_hot) > 1 else None
+
+
+def _bit(cell: str) -> bool | None:
+    with suppress(ValueError):
+        return {0.0: False, 1.0: True}.get(float(cell.replace(",", ".")))
+    return {"": False, "false": False, "true": True}.get(cell.lower())
 
 
 def _places(header: list[str], column: str) -> list[int]:

@@ -29,6 +29,8 @@ def read_folder(root: Path) -> list[Photo]:
     splits = find_splits(top, outer)
     if splits and (others := sorted({path.parts[len(top.parts)] for path in images} - splits.keys())):
         warn(f"{top}: only {some(splits)} are read, and the images in these are not: {some(others)}")
+    if not splits and top != root:  # it could also be the only class
+        warn(f"{root} holds only {_name(root, top)}/, so the folders in that are taken for the classes")
     photos: list[Photo] = []
     for name, split in sorted(splits.items(), key=lambda item: item[1] != "train") or [("", "train")]:
         inside = [path for path in images if not name or path.parts[len(top.parts)] == name]
