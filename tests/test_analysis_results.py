@@ -80,8 +80,9 @@ def test_a_teacher_is_charged_up_to_the_switch_and_no_further(rows):
 
 def test_methods_and_variants_are_corrected_as_two_families(finished, rows):
     comparisons = {(c.arm.key, c.baseline.key): c.difference for c in analyse(*finished).comparisons}
-    methods = [("ine", "sgd"), ("swa", "sgd"), ("ine_plus", "swa"), ("fge", "sgd"), ("ine_plus_plus", "fge")]
-    variants = [(f"{method}-m1", method) for method in ("ine", "ine_plus", "ine_plus_plus")]
+    methods = [("ine", "sgd"), ("swa", "sgd"), ("ine_plus", "sgd"), ("ine_plus", "swa"), ("fge", "sgd")]
+    methods += [("ine_plus_plus", "sgd"), ("ine_plus_plus", "fge")]
+    variants = [(f"{method}-m1", base) for method in ("ine", "ine_plus", "ine_plus_plus") for base in ("sgd", method)]
     assert list(comparisons) == methods + variants
     accuracy = rows.groupby((rows.method + "-" + rows.variant).str.rstrip("-")).accuracy.apply(list)
     for family in (methods, variants):

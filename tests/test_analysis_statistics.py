@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from ensemblab.analysis.sampling import Sample
 from ensemblab.analysis.statistics import BETTER, UNCLEAR, UNTESTED, WORSE, holm, judge_family
+from simulated import World, shape, simulate
 
 
 @pytest.mark.parametrize("seeds", [2, 3, 5, 30])
@@ -59,3 +61,52 @@ def test_with_no_true_effect_at_most_five_percent_of_studies_get_any_verdict(see
     judged = [judge_family(family, step=100 / images) for family in differences.tolist()]
     false = sum(any(found.verdict != UNCLEAR for found in family) for family in judged)
     assert 0 < false <= stats.binom.ppf(0.99, studies, 0.05)
+
+
+def test_where_seeds_agree_the_interval_on_new_images_is_scipys_t_interval_over_images():
+    differences = np.random.default_rng(0).normal(0.2, 1, 50)
+    found = Sample.of("nll", np.zeros(50, int)).interval(np.tile(differences, (3, 1)))
+    expected = stats.ttest_1samp(differences, 0)
+    assert (found.low, found.high, found.p) == pytest.approx((*expected.confidence_interval(), expected.pvalue))
+
+
+def test_where_images_agree_it_is_the_t_interval_over_seeds():
+    differences = np.array([0.5, 0.9, 0.6])
+    found = Sample.of("nll", np.zeros(50, int)).interval(np.tile(differences[:, None], 50))
+    expected = stats.ttest_1samp(differences, 0)
+    assert (found.low, found.high, found.p) == pytest.approx((*expected.confidence_interval(), expected.pvalue))
+
+
+def test_copies_of_an_image_within_its_group_add_no_certainty():
+    differences = np.random.default_rng(0).normal(size=20) + np.random.default_rng(1).normal(0, 0.3, (3, 20))
+    single = Sample.of("nll", np.zeros(20, int)).interval(differences)
+    copies = Sample.of("nll", np.zeros(100, int), np.repeat(7 * np.arange(20), 5)).interval(differences.repeat(5, 1))
+    assert (copies.low, copies.high) == pytest.approx((single.low, single.high))
+    assert Sample.of("nll", np.zeros(20, int), np.zeros(20, int)).interval(differences) is None
+
+
+def test_arms_that_agree_on_every_image_may_still_differ_by_the_rule_of_three():
+    found = Sample.of("accuracy", np.zeros(100, int)).interval(np.zeros((5, 100)))
+    assert (found.low, found.high, found.p) == pytest.approx((-3, 3, 1), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("preset", "world", "studies"),
+    [
+        ("default", World(240), 100),
+        ("default", World(240, groups=12), 100),
+        ("default", World(240, rare=0.1), 100),
+        ("ine-cifar", World(500), 40),
+        ("ste", World(500), 40),
+    ],
+)
+def test_simulated_studies_rarely_get_a_false_headline_and_their_intervals_cover(tmp_path, preset, world, studies):
+    found = simulate(*shape(preset, tmp_path), world, studies)
+    assert max(found["false claim"], found["false winner"]) <= 0.05
+    assert found["this test set"] > 0.93
+    assert 0.94 < found["new images"] < 1
+    assert found["new images, by seeds alone"] < found["new images"] - 0.03
+
+
+def test_a_large_gain_is_found_in_simulated_studies(tmp_path):
+    assert simulate(*shape("cifar-cpu", tmp_path), World(2000, gain=15), 20)["found"] > 0.8

@@ -45,9 +45,9 @@ def opened(browser, study, screen):
 @pytest.mark.parametrize("screen", [LAPTOP, PHONE], ids=["laptop", "phone"])
 def test_the_first_screen_has_the_answer_and_the_export_command(browser, study, screen):
     page = opened(browser, study, screen)
-    for shown in (".scope", ".headline", "pre"):
+    for shown in (".scope", ".headline", "#answer > .caption", "pre"):
         expect(page.locator(shown)).to_be_in_viewport(ratio=1)
-    expect(page.locator("#answer")).to_contain_text("ordinary fine-tuning")
+    expect(page.locator(".advice")).to_contain_text("ordinary fine-tuning")
     expect(page.locator("pre")).to_contain_text("ensemblab export photos/cnn/l2_swa/seed")
 
 

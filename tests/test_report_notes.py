@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from ensemblab.analysis.findings import analyse
-from ensemblab.report.answer import answer
 from ensemblab.report.figures.canvas import fitted
 from ensemblab.report.notes import find_caveats
 from ensemblab.report.tables.formats import as_latex
@@ -41,20 +40,6 @@ def test_mixed_devices_are_noted_only_beside_times(finished):
     rewrite(finished[0], "toy/cnn/sgd/seed2", environment={"device": "NVIDIA H100"})
     assert "NVIDIA H100" in notes(*finished, "sgd", timed=True)
     assert notes(*finished, "sgd") == ""
-
-
-@pytest.mark.parametrize(
-    ("change", "ending"),
-    [
-        ({}, "with 20% more training time."),
-        ({"outcome": {"seconds": 30.0}}, "with no clear difference in training time."),
-        ({"environment": {"device": "NVIDIA H100"}}, "for Small CNN on SVHN."),
-    ],
-)
-def test_the_answer_claims_a_cost_in_time_only_where_the_clocks_agree(finished, change, ending):
-    rewrite(finished[0], "toy/cnn/sgd/seed2", **change)
-    [detail] = [detail for claim, detail in answer(analyse(*finished)).points if claim.startswith("INE ")]
-    assert detail.endswith(ending)
 
 
 def test_runs_that_other_code_trained_are_named(finished):

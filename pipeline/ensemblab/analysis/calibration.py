@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean
+from itertools import islice, repeat
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ensemblab.analysis.logits import Logits, blocks, pooled
+from ensemblab.analysis.logits import Logits, blocks, pooled, summed
 from ensemblab.analysis.metrics import Floats, Labels
 from ensemblab.results import scores
 
@@ -90,9 +90,13 @@ def ensemble_nlls(networks: Sequence[Outputs]) -> list[float]:
 
     Each is a mean over up to five subsets, which are runs of neighbours in a ring of the networks.
     """
-    count, ring = len(networks), [*networks, *networks]
-    starts = sorted({count * subset // SUBSETS for subset in range(SUBSETS)})
-    return [fmean(scaled_nll(ensemble_of(ring[start : start + size])) for start in starts) for size in range(2, count)]
+    count, first, found = len(networks), networks[0], []
+    for start in sorted({count * subset // SUBSETS for subset in range(SUBSETS)}):
+        members = [*networks, *networks][start : start + count - 1]
+        val = [member.val for member in members if member.val is not None]
+        sums = zip(summed([member.test for member in members]), summed(val) if val else repeat(None), strict=False)
+        found.append([scaled_nll(replace(first, test=test, val=val)) for test, val in islice(sums, 1, None)])
+    return [float(mean) for mean in np.mean(found, axis=0)]
 
 
 def ensemble_equivalent(nll: float, ladder: Sequence[float]) -> float:

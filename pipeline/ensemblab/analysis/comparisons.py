@@ -1,30 +1,39 @@
-"""Each arm against its named baselines, seed by seed."""
+"""Each arm against plain training and against its paper's baselines, seed by seed and image by image."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from ensemblab.analysis.arms import Arm, by_setting, grouped
+from ensemblab.analysis.metrics import Labels
 from ensemblab.analysis.results import Result
-from ensemblab.analysis.statistics import Difference, judge_family
+from ensemblab.analysis.sampling import Interval, Sample
+from ensemblab.analysis.statistics import UNTESTED, Difference, holm, judge_family, verdict_of
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """`difference` is the arm's metric minus the baseline's."""
+    """`difference` is the arm's metric minus the baseline's, judged on this test set and within its setting.
+
+    `on_new` is the same difference on new images. `p_study` is its p-value after Holm's correction over every
+    comparison of the study, and `conclusion` the verdict that follows: the only one that sentences may claim.
+    """
 
     arm: Arm
     baseline: Arm
     difference: Difference
+    on_new: Interval | None = None
+    p_study: float | None = None
+    conclusion: str = UNTESTED
 
     @property
     def pairs(self) -> list[tuple[Result, Result]]:
-        """The arm's result and the baseline's, seed by seed."""
-        base = {result.seed: result for result in self.baseline.results}
-        return [(result, base[result.seed]) for result in self.arm.results]
+        return _pairs(self.arm, self.baseline)
 
     def ratios(self, cost: str) -> list[float]:
         """The arm's cost over the baseline's, seed by seed."""
-        return [own / base for own, base in _paired(self.arm, self.baseline, cost) if base]
+        return [getattr(own, cost) / getattr(base, cost) for own, base in self.pairs if getattr(base, cost)]
 
 
 def is_plain_training(arm: Arm) -> bool:
@@ -32,26 +41,41 @@ def is_plain_training(arm: Arm) -> bool:
     return arm.key == {"ine": "sgd", "ste": "dropout", "transfer": "l2"}.get(arm.info.family, "plain")
 
 
-def compare(arms: Sequence[Arm], metric: str = "accuracy") -> list[Comparison]:
-    """`metric` is "accuracy" or "nll". A setting has two families for Holm's correction: methods, and variants."""
-    comparisons = []
-    for found in by_setting(arms).values():
-        images = len(found[0].results[0].predictions.labels)
-        step, higher = (100 / images, True) if metric == "accuracy" else (0.0, False)
-        for _, pairs in sorted(grouped(_pairs(found), lambda pair: bool(pair[0].variant)).items()):
-            family = [[own - base for own, base in _paired(*pair, metric)] for pair in pairs]
-            judged = judge_family(family, step, higher)
-            comparisons += [Comparison(*pair, difference) for pair, difference in zip(pairs, judged, strict=True)]
+def compare(
+    arms: Sequence[Arm], metric: str = "accuracy", groups: Mapping[str, Labels] | None = None
+) -> list[Comparison]:
+    """`metric` is "accuracy", "balanced_accuracy" or "nll". `groups` has those of each data set's test images."""
+    higher = metric != "nll"
+    comparisons: list[Comparison] = []
+    for setting, found in by_setting(arms).items():
+        sample = Sample.of(metric, found[0].results[0].predictions.labels, (groups or {}).get(setting.dataset))
+        for _, family in sorted(grouped(_contests(found), lambda contest: bool(contest[0].variant)).items()):
+            comparisons += _within_setting(family, sample, higher)
+    tested = {index: c.on_new.p for index, c in enumerate(comparisons) if c.on_new}
+    for index, p in zip(tested, holm(list(tested.values())), strict=True):
+        conclusion = verdict_of(comparisons[index].difference.mean, p, higher)
+        comparisons[index] = replace(comparisons[index], p_study=p, conclusion=conclusion)
     return comparisons
 
 
-def _pairs(arms: list[Arm]) -> Iterator[tuple[Arm, Arm]]:
-    plain = {arm.info.id: arm for arm in arms if arm.per_seed and not arm.variant}
-    for arm in arms:
-        baselines = (arm.info.id,) if arm.variant else arm.info.baselines
-        yield from ((arm, plain[baseline]) for baseline in baselines if baseline in plain and arm.per_seed)
+def _within_setting(family: Sequence[tuple[Arm, Arm]], sample: Sample, higher: bool) -> Iterator[Comparison]:
+    """A setting has two families for Holm's correction: methods, and variants."""
+    paired = [_pairs(*contest) for contest in family]
+    by_seed = [[getattr(own, sample.metric) - getattr(base, sample.metric) for own, base in pairs] for pairs in paired]
+    for contest, pairs, difference in zip(family, paired, judge_family(by_seed, sample.step, higher), strict=True):
+        by_image = np.array([sample.scores(own.predictions) - sample.scores(base.predictions) for own, base in pairs])
+        yield Comparison(*contest, difference, sample.interval(by_image))
 
 
-def _paired(arm: Arm, baseline: Arm, metric: str) -> list[tuple[float, float]]:
-    base = {result.seed: getattr(result, metric) for result in baseline.results}
-    return [(getattr(result, metric), base[result.seed]) for result in arm.results]
+def _contests(arms: list[Arm]) -> Iterator[tuple[Arm, Arm]]:
+    seeded = [arm for arm in arms if arm.per_seed]
+    for arm in seeded:
+        kin = {other.key: other for other in seeded if other.info.family == arm.info.family and other is not arm}
+        plain = [key for key, other in kin.items() if is_plain_training(other)]
+        named = (arm.info.id,) if arm.variant else arm.info.baselines
+        yield from ((arm, kin[key]) for key in dict.fromkeys([*plain, *named]) if key in kin)
+
+
+def _pairs(arm: Arm, baseline: Arm) -> list[tuple[Result, Result]]:
+    base = {result.seed: result for result in baseline.results}
+    return [(result, base[result.seed]) for result in arm.results]

@@ -1,12 +1,15 @@
 """Everything that the report says, computed once from a study's runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from ensemblab.analysis.arms import Arm, gather_arms
 from ensemblab.analysis.choice import Choice, choose
 from ensemblab.analysis.comparisons import Comparison, compare
 from ensemblab.analysis.curves import Histories
+from ensemblab.analysis.metrics import Labels
 from ensemblab.analysis.results import Result, collect_results
+from ensemblab.analysis.sampling import read_groups
 from ensemblab.config.specs import Plan
 from ensemblab.results.folder import Run
 from ensemblab.results.planned import read_planned
@@ -15,7 +18,7 @@ from ensemblab.study import Study
 
 @dataclass(frozen=True)
 class Findings:
-    """`comparisons` are of test accuracy."""
+    """`comparisons` are of test accuracy. `groups` has those of the test images, for the data sets with any."""
 
     plan: Plan
     runs: dict[str, Run]
@@ -24,6 +27,12 @@ class Findings:
     arms: list[Arm]
     comparisons: list[Comparison]
     choices: list[Choice]
+    groups: dict[str, Labels] = field(default_factory=dict)
+
+    @cached_property
+    def scored(self) -> list[Comparison]:
+        """The comparisons of the study's `score`, which its answer rests on."""
+        return self.comparisons if self.plan.score == "accuracy" else compare(self.arms, self.plan.score, self.groups)
 
     def family(self, name: str) -> list[Arm]:
         return [arm for arm in self.arms if arm.info.family == name]
@@ -44,4 +53,7 @@ def analyse(study: Study, plan: Plan) -> Findings:
     results = collect_results(plan, runs)
     arms = gather_arms(plan, results)
     histories = {name: run.history() for name, run in runs.items()}
-    return Findings(plan, runs, histories, results, arms, compare(arms), choose(arms))
+    groups = read_groups(study, plan)
+    return Findings(
+        plan, runs, histories, results, arms, compare(arms, groups=groups), choose(arms, plan.score), groups
+    )

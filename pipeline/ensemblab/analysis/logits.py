@@ -3,9 +3,10 @@
 A test set has images of every class, so its logits grow with the square of the classes: 400 MB a run at 10,000.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -56,13 +57,21 @@ def stored_members(run: Run, name: str) -> list[Logits]:
 
 
 def pooled(members: Sequence[Logits]) -> Logits:
-    """The logits of the members' mean probabilities, with one member's block in memory at a time."""
+    """The logits of the members' mean probabilities."""
+    total = deque(summed(members), maxlen=1).pop()
+    return _held_if_small(Lazy(total.shape, lambda rows: np.asarray(total[rows] - np.log(len(members)), np.float32)))
 
-    def read(rows: slice) -> NDArray[Any]:
-        total = reduce(np.logaddexp, (scores.log_probabilities(member[rows]) for member in members))
-        return np.asarray(total - np.log(len(members)), np.float32)
 
-    return _held_if_small(Lazy(members[0].shape, read))
+def summed(members: Sequence[Logits]) -> Iterator[Logits]:
+    """Logits of the first member, the first two, and so on. Softmax ignores that their sums are not divided."""
+
+    def add(total: Logits, member: Logits) -> Logits:
+        return _held_if_small(Lazy(total.shape, lambda rows: np.logaddexp(total[rows], member[rows])))
+
+    def logs(member: Logits) -> Logits:
+        return Lazy(member.shape, lambda rows: scores.log_probabilities(member[rows]))
+
+    return accumulate(map(logs, members), add)
 
 
 def votes(members: Sequence[Logits]) -> NDArray[np.int64] | None:

@@ -49,17 +49,21 @@ def judge_family(family: Sequence[Sequence[float]], step: float = 0.0, higher: b
     `step` is the metric's resolution, and `higher` says whether more of it is better.
     """
     spreads = [Spread.of(differences) for differences in family]
-    errors = {index: _standard_error(s.sd, s.n, step) for index, s in enumerate(spreads) if s.sd is not None}
+    errors = {index: standard_error(s.sd, s.n, step) for index, s in enumerate(spreads) if s.sd is not None}
     p_values = {index: _p_value(spreads[index], error) for index, error in errors.items()}
     judged = [Difference(spread.mean, spread.n) for spread in spreads]
     for (index, p), p_holm in zip(p_values.items(), holm(list(p_values.values())), strict=True):
         mean, n, error = spreads[index].mean, spreads[index].n, errors[index]
-        margin = _critical_t(n, LEVEL) * error
-        verdict = UNCLEAR if p_holm >= LEVEL else BETTER if (mean > 0) == higher else WORSE
+        margin = critical_t(n - 1, LEVEL) * error
+        verdict = verdict_of(mean, p_holm, higher)
         # Holm's first step is its strictest, and the one that a lone real effect has to pass.
         detectable = _noncentrality(n, LEVEL / len(errors)) * error
         judged[index] = Difference(mean, n, verdict, mean - margin, mean + margin, p, p_holm, detectable)
     return judged
+
+
+def verdict_of(mean: float, p: float, higher: bool) -> str:
+    return UNCLEAR if p >= LEVEL else BETTER if (mean > 0) == higher else WORSE
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -71,7 +75,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return adjusted
 
 
-def _standard_error(sd: float, n: int, step: float) -> float:
+def standard_error(sd: float, n: int, step: float) -> float:
     """On a small test set all seeds can differ by the same count of images, which would make any gap certain.
 
     Such a tie gets the least deviation that the seeds could have shown: one of them off by one `step`.
@@ -85,10 +89,11 @@ def _p_value(spread: Spread, error: float) -> float:
     return float(2 * special.stdtr(spread.n - 1, -abs(spread.mean) / error))
 
 
-def _critical_t(n: int, level: float) -> float:
-    return float(special.stdtrit(n - 1, 1 - level / 2))
+def critical_t(freedom: float, level: float) -> float:
+    """Two-sided."""
+    return -float(special.stdtrit(freedom, level / 2))
 
 
 def _noncentrality(n: int, level: float) -> float:
     """The true difference, in standard errors, that a t test at `level` finds four times in five."""
-    return float(special.nctdtrinc(n - 1, 1 - POWER, _critical_t(n, level)))
+    return float(special.nctdtrinc(n - 1, 1 - POWER, critical_t(n - 1, level)))

@@ -1,92 +1,115 @@
-"""The study's answer in plain sentences. Each one follows from the verdicts on test accuracy, and none goes beyond."""
+"""The study's answer in plain sentences. They claim only conclusions: verdicts on new images, corrected together."""
 
-import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
 from ensemblab.analysis.arms import grouped
-from ensemblab.analysis.comparisons import Comparison
+from ensemblab.analysis.comparisons import Comparison, is_plain_training
 from ensemblab.analysis.findings import Findings
-from ensemblab.analysis.statistics import BETTER, UNCLEAR, WORSE, judge_family
+from ensemblab.analysis.statistics import BETTER, UNCLEAR, UNTESTED, WORSE
+from ensemblab.config.specs import Plan
+from ensemblab.report.advice import Advice, advise
 from ensemblab.report.names import spoken
-from ensemblab.report.notes import counted, machine
+from ensemblab.report.notes import counted
 from ensemblab.report.tables.model import signed
+from ensemblab.report.wording import SCORES, conclusion_words, cost, gap, joined, ruled_out, tuning_note
 
-
-@dataclass(frozen=True)
-class Advice:
-    """What to export for one data set. Without validation data there is no `command`."""
-
-    text: str
-    command: str = ""
+NAMED = 3  # the most winners or settings that a sentence lists
+_CLAIMS = {BETTER: "beats", WORSE: "loses to", UNCLEAR: "cannot be told from"}
 
 
 @dataclass(frozen=True)
 class Answer:
-    """`points` has one for each method and baseline, as (claim, detail). `closing` is paragraphs."""
+    """`points` has one for each method and baseline, as (claim, detail), and `evidence` each one's comparisons.
+
+    `closing` is paragraphs, and `tuning` stands beside the headline.
+    """
 
     headline: str
     points: list[tuple[str, str]]
     closing: list[str]
     advice: Sequence[Advice] = ()
+    evidence: Sequence[Sequence[Comparison]] = ()
+    tuning: str = ""
 
 
 def answer(findings: Findings) -> Answer:
-    plain = [comparison for comparison in findings.comparisons if not comparison.arm.variant]
-    pairs = grouped(plain, lambda comparison: (comparison.arm.key, comparison.baseline.key))
-    decided_first = sorted(pairs.values(), key=lambda found: all(c.difference.verdict == UNCLEAR for c in found))
-    seeds = len(findings.plan.seeds)
-    closing = " ".join([*_sensitivity(plain, seeds), *_variants(findings.comparisons)])
-    points = [_point(found) for found in decided_first]
-    return Answer(_headline(plain, seeds), points, [closing] * bool(closing), list(_exports(findings)))
+    comparisons = findings.scored
+    pairs = grouped((c for c in comparisons if not c.arm.variant), lambda c: (c.arm.key, c.baseline.key)).values()
+    evidence = sorted(
+        pairs, key=lambda found: (not is_plain_training(found[0].baseline), all(c.conclusion == UNCLEAR for c in found))
+    )
+    paragraphs = [[*_variants(comparisons), *_references(findings)], list(_grounds(findings))]
+    return Answer(
+        headline(comparisons, findings.plan),
+        [_point(found) for found in evidence],
+        [" ".join(sentences) for sentences in paragraphs if sentences],
+        list(advise(findings)),
+        evidence,
+        tuning_note(findings.plan) if comparisons else "",
+    )
 
 
-def _headline(comparisons: Sequence[Comparison], seeds: int) -> str:
+def headline(comparisons: Sequence[Comparison], plan: Plan) -> str:
     if not comparisons:
         return "No method in this study has its baseline beside it, so there is nothing to compare."
-    if seeds == 1:
+    if len(plan.seeds) == 1:
         return "One seed cannot tell a real difference from noise, so there is no verdict. Add seeds to get one."
-    winners = dict.fromkeys(c.arm.label for c in comparisons if c.difference.verdict == BETTER)
-    lead = f"{_joined(winners)} beat a baseline." if winners else "No method is shown to beat its baseline."
+    if all(comparison.conclusion == UNTESTED for comparison in comparisons):
+        return "All test images are of one group, so there is no verdict on new images. Test on more groups to get one."
+    plain = [comparison for comparison in comparisons if is_plain_training(comparison.baseline)]
+    targets = joined(dict.fromkeys(spoken(c.baseline) for c in plain), "or") if plain else "its baseline"
+    if wins := _wins(plain or comparisons):
+        lead = wins
+    elif wins := _wins(comparisons):
+        lead = f"No method is shown to beat {targets}, though {wins}"
+    else:
+        lead = f"No method is shown to beat {targets}"
     count = counted(len(comparisons), "comparison")
-    return f"{lead} Of {count} of test accuracy over {seeds} seeds, {_tally(comparisons)}."
+    return f"{lead}. Of {count} of test {SCORES[plan.score]} over {len(plan.seeds)} seeds, {_tally(comparisons)}."
+
+
+def _wins(comparisons: Sequence[Comparison]) -> str:
+    clauses = []
+    for baseline, found in grouped(comparisons, lambda comparison: spoken(comparison.baseline)).items():
+        won = list(dict.fromkeys(c.arm.label for c in found if c.conclusion == BETTER))
+        if won:
+            names = won if len(won) <= NAMED else [*won[: NAMED - 1], f"{len(won) - NAMED + 1} more"]
+            partly = any(c.conclusion != BETTER for c in found if c.arm.label in won)
+            clauses.append(f"{joined(names)} beat{'s' * (len(won) == 1)} {baseline}{' in some settings' * partly}")
+    return "; ".join(clauses)
 
 
 def _tally(comparisons: Sequence[Comparison]) -> str:
-    counts = Counter(comparison.difference.verdict for comparison in comparisons)
-    return _joined(
-        f"{counts[v]} {'is' if counts[v] == 1 else 'are'} {v}" for v in (BETTER, WORSE, UNCLEAR) if counts[v]
+    counts = Counter(c.conclusion if c.conclusion in (BETTER, WORSE) else "undecided" for c in comparisons)
+    return joined(
+        f"{counts[v]} {'is' if counts[v] == 1 else 'are'} {v}" for v in (BETTER, WORSE, "undecided") if counts[v]
     )
 
 
 def _point(found: Sequence[Comparison]) -> tuple[str, str]:
     method, baseline = found[0].arm.label, spoken(found[0].baseline)
-    verdicts = grouped(found, lambda comparison: comparison.difference.verdict)
-    claims = {
-        BETTER: f"{method} beats {baseline}",
-        WORSE: f"{method} loses to {baseline}",
-        UNCLEAR: f"{method} cannot be told from {baseline}",
-    }
-    claim = claims.get(next(iter(verdicts))) if len(verdicts) == 1 else None
-    if len(found) == 1:
-        difference = found[0].difference
-        detail = f"{signed(difference.mean, '+.2f')} points"
-        if difference.low is not None and difference.high is not None:
-            detail += f" (95% interval {signed(difference.low, '+.2f')} to {signed(difference.high, '+.2f')})"
-        detail += f" for {found[0].arm.setting.label}"
-    elif len(verdicts) == 1:
+    readings = grouped(found, conclusion_words)
+    if len(readings) > 1:
+        detail = "; ".join(_share(reading, some, len(found)) for reading, some in readings.items())
+        return f"{method} against {baseline}:", f"{detail}. It has {cost(found)}."
+    [reading] = readings
+    claim = f"{method} {_CLAIMS.get(reading, 'against')} {baseline}:"
+    if reading not in (*_CLAIMS, UNTESTED):
+        claim += f" {reading}."
+    detail = f"{gap(found[0])} for {found[0].arm.setting.label}"
+    if len(found) > 1:
         detail = f"{_span(found)} points in all {len(found)} settings"
-    else:
-        detail = "; ".join(_share(verdict, verdicts[verdict], len(found)) for verdict in claims if verdict in verdicts)
-    return f"{claim or f'{method} against {baseline}'}:", f"{detail}{_cost(found)}."
+    bounds = ruled_out(found)
+    return claim, f"{detail}, with {cost(found)}." + f" On new images, {bounds}." * bool(bounds)
 
 
-def _share(verdict: str, found: Sequence[Comparison], total: int) -> str:
-    named = verdict != UNCLEAR and len(found) <= 3
-    where = f", for {_joined(comparison.arm.setting.label for comparison in found)}" if named else ""
-    return f"{verdict} in {len(found)} of {total} settings ({_span(found)} points{where})"
+def _share(reading: str, found: Sequence[Comparison], total: int) -> str:
+    remark = f": {bounds}" if (bounds := ruled_out(found)) else ""
+    if not bounds and len(found) <= NAMED:
+        remark = f", for {joined(comparison.arm.setting.label for comparison in found)}"
+    return f"in {len(found)} of {total} settings {reading} ({_span(found)} points{remark})"
 
 
 def _span(found: Sequence[Comparison]) -> str:
@@ -94,58 +117,30 @@ def _span(found: Sequence[Comparison]) -> str:
     return " to ".join(dict.fromkeys(signed(mean, "+.2f") for mean in (min(means), max(means))))
 
 
-def _cost(found: Sequence[Comparison]) -> str:
-    """Averaged over settings. Parameters are mentioned only where they differ."""
-    costs = list(_time(found))
-    if (size := round(fmean(ratio for c in found for ratio in c.ratios("parameters_inference")), 2)) != 1:
-        costs.append(f"{size:g} times the parameters at inference")
-    return f", with {_joined(costs)}" if costs else ""
-
-
-def _time(found: Sequence[Comparison]) -> Iterator[str]:
-    """Clocks are noisy too, so a difference in time has to pass a test, and mixed devices get no claim."""
-    results = [result for c in found for arm in (c.arm, c.baseline) for result in arm.results]
-    extra = [100 * (ratio - 1) for comparison in found for ratio in comparison.ratios("seconds")]
-    if len(extra) < 2 or len({machine(run) for result in results for run in result.runs}) > 1:
-        return
-    [judged] = judge_family([extra])
-    if judged.verdict == UNCLEAR or round(judged.mean) == 0:
-        yield "no clear difference in training time"
-    else:
-        yield f"{abs(judged.mean):.0f}% {'more' if judged.mean > 0 else 'less'} training time"
-
-
 def _variants(comparisons: Sequence[Comparison]) -> Iterator[str]:
-    if variants := [c for c in comparisons if c.arm.variant and c.difference.p is not None]:
-        yield f"Of {counted(len(variants), 'comparison')} of a variant with its plain method, {_tally(variants)}."
+    if variants := [c for c in comparisons if c.arm.variant and c.on_new]:
+        count = counted(len(variants), "comparison")
+        yield f"Of the {count} of a variant with its plain method or with plain training, {_tally(variants)}."
 
 
-def _sensitivity(comparisons: Sequence[Comparison], seeds: int) -> Iterator[str]:
-    unclear = [c.difference.detectable for c in comparisons if c.difference.verdict == UNCLEAR]
-    if sizes := [size for size in unclear if size is not None]:
-        span = " to ".join(dict.fromkeys(f"{size:.2f}" for size in (min(sizes), max(sizes))))
+def _references(findings: Findings) -> Iterator[str]:
+    """The arms that spend all seeds on one result have no spread, and so no verdict."""
+    score = findings.plan.score
+    plain = {(arm.setting, arm.info.family): arm for arm in findings.arms if is_plain_training(arm)}
+    pooled = [arm for arm in findings.arms if not arm.per_seed and (arm.setting, arm.info.family) in plain]
+    for found in grouped(pooled, lambda arm: (arm.key, arm.info.family)).values():
+        bases = [plain[arm.setting, arm.info.family] for arm in found]
+        gains = [arm.spread(score).mean - base.spread(score).mean for arm, base in zip(found, bases, strict=True)]
+        span = " to ".join(dict.fromkeys(signed(gain, "+.2f") for gain in (min(gains), max(gains))))
         yield (
-            f"Where methods are not distinguishable, the seeds are too few to tell: the smallest difference that "
-            f"{seeds} seeds could reliably detect there is {span} points."
+            f"{found[0].label}, with {len(findings.plan.seeds)} times the epochs and networks, is at {span} points "
+            f"against {spoken(bases[0])}; as one result from all seeds, it gets no verdict."
         )
-    if comparisons and seeds > 1:
-        yield "Verdicts allow for the number of comparisons, and intervals do not."
-        yield "Both cover only seed noise, on this one test set."
 
 
-def _exports(findings: Findings) -> Iterator[Advice]:
-    for choice in findings.choices:
-        dataset, result = choice.arm.setting.dataset_label, choice.result
-        if choice.chosen:
-            yield Advice(
-                f"For {dataset}, the run to export is {result.run} ({spoken(choice.arm)}), chosen on validation data. "
-                f"Its test accuracy is {result.accuracy:.2f}%.",
-                shlex.join(["ensemblab", "export", result.run, "model"]),
-            )
-    if without := [c.arm.setting.dataset_label for c in findings.choices if not c.arm.has("val_accuracy")]:
-        yield Advice(f"There is no validation data for {_joined(without)}, so no run is named for export.")
-
-
-def _joined(parts: Iterable[str]) -> str:
-    *others, last = parts
-    return f"{', '.join(others)} and {last}" if others else last
+def _grounds(findings: Findings) -> Iterator[str]:
+    if any(comparison.on_new for comparison in findings.scored):
+        yield (
+            '"Beats" and "loses to" are about new seeds on new images like these, and allow for all of the study\'s '
+            "comparisons. An interval, and what it rules out, is for its own difference alone."
+        )

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
+from ensemblab.analysis.doubts import find_doubts
 from ensemblab.analysis.findings import Findings, analyse
 from ensemblab.analysis.results import as_frame
 from ensemblab.config.specs import Plan
@@ -24,11 +25,12 @@ from ensemblab.report.page import Picture, render_page
 from ensemblab.report.tables.accuracy import accuracy_tables
 from ensemblab.report.tables.classes import class_tables, export_table
 from ensemblab.report.tables.cost import cost_tables
-from ensemblab.report.tables.differences import difference_tables
+from ensemblab.report.tables.differences import conclusion_table, difference_tables
 from ensemblab.report.tables.formats import write_table
 from ensemblab.report.tables.model import Table
 from ensemblab.report.tables.published import published_tables
 from ensemblab.report.tables.uncertainty import uncertainty_tables
+from ensemblab.report.wording import tuning_note
 from ensemblab.study import Study
 
 FOLDERS = ("tables", "figures", "curves", "metrics")
@@ -59,7 +61,9 @@ def _write(study: Study, findings: Findings, folder: Path) -> None:
     write_summary(findings, folder / "summary.json")
     write_metrics(findings, folder / "metrics")
     write_curves(findings, folder / "curves")
-    caveats = replace(find_caveats(study, findings), experiment=os.environ.get("DVC_EXP_NAME", ""))
+    caveats = replace(
+        find_caveats(study, findings), experiment=os.environ.get("DVC_EXP_NAME", ""), doubts=find_doubts(findings)
+    )
     with house_style():
         sections = {
             title: [_publish(item, caveats, folder) for item in items if isinstance(item, Chart) or item.rows]
@@ -72,7 +76,12 @@ def _write(study: Study, findings: Findings, folder: Path) -> None:
 def _contents(study: Study, findings: Findings, caveats: Caveats) -> dict[str, Iterator[Table | Chart]]:
     """The page's sections in order. Figures are drawn one at a time, as they are asked for."""
     return {
-        "Results": chain(accuracy_tables(findings), forest_charts(findings), difference_tables(findings)),
+        "Results": chain(
+            accuracy_tables(findings),
+            forest_charts(findings),
+            [conclusion_table(findings)],
+            difference_tables(findings),
+        ),
         "Beside the papers": published_tables(findings),
         "Cost": cost_tables(findings),
         "Training": chain(
@@ -87,12 +96,12 @@ def _contents(study: Study, findings: Findings, caveats: Caveats) -> dict[str, I
 
 def _publish(item: Table | Chart, caveats: Caveats, folder: Path) -> Table | Picture:
     """Write the item's files, with its notes, and return it as the page shows it."""
+    caption = item.caption + glossary(item.arms)
+    tuning = [note] if item.judges and (note := tuning_note(caveats.plan)) else []
     if isinstance(item, Table):
-        table = replace(item, caption=item.caption + glossary(item.arms), notes=caveats.notes(item.arms, item.timed))
+        table = replace(item, caption=caption, notes=caveats.notes(item.arms, item.timed) + tuning)
         write_table(table, folder / "tables")
         return table
-    save(item, folder / "figures", caveats.scope(item.arms))
+    save(item, folder / "figures", caveats.scope(item.arms) + tuning)
     png = (folder / "figures" / f"{item.name}.png").read_bytes()
-    return Picture(
-        item.name, item.title, item.caption + glossary(item.arms), png, round(105 * item.figure.get_figwidth())
-    )
+    return Picture(item.name, item.title, caption, png, round(105 * item.figure.get_figwidth()))

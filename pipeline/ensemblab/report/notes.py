@@ -1,9 +1,10 @@
 """What a reader must know before trusting a number. Each table carries the notes that bear on its own runs."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from ensemblab.analysis.arms import Arm
+from ensemblab.analysis.arms import Arm, grouped
+from ensemblab.analysis.doubts import Doubt
 from ensemblab.analysis.findings import Findings
 from ensemblab.config.methods import METHODS
 from ensemblab.config.specs import Plan
@@ -19,13 +20,14 @@ DEMONSTRATION = "A study on the Fashion-MNIST sample demonstrates the pipeline, 
 class Caveats:
     """`abouts` lacks a data set whose about.json is gone. `outdated` names the runs that other code trained.
 
-    `experiment` is the DVC experiment that the report is built in, if any.
+    `experiment` is the DVC experiment that the report is built in, if any. `doubts` are by result.
     """
 
     plan: Plan
     abouts: dict[str, About]
     outdated: frozenset[str]
     experiment: str = ""
+    doubts: Mapping[str, Sequence[Doubt]] = field(default_factory=dict)
 
     def notes(self, arms: Sequence[Arm], timed: bool = False) -> list[str]:
         runs = {run.record.job.name: run for arm in arms for result in arm.results for run in result.runs}
@@ -39,6 +41,11 @@ class Caveats:
                 f"The source code has changed since {len(changed)} of these {len(runs)} runs trained "
                 f"({', '.join(changed[:3])}{', ...' * (len(changed) > 3)}). Run dvc repro to train them again."
             )
+        results = [result.run for arm in arms for result in arm.results]
+        doubts = (doubt for run in results for doubt in self.doubts.get(run, ()))
+        for kind, found in grouped(doubts, lambda doubt: doubt.kind).items():
+            first = "For one, " if len(found) > 1 else "Namely, "
+            notes.append(f"{kind} in {len(found)} of {counted(len(results), 'result')}. {first}{found[0].reason}.")
         for dataset, label in {arm.setting.dataset: arm.setting.dataset_label for arm in arms}.items():
             notes += self._data_notes(dataset, label)
         return notes

@@ -61,6 +61,7 @@ def render_page(
         scope=scope,
         notes=[note for note in notes if note not in scope],
         link=_link,
+        contests=lambda comparisons: [(c.arm, c.baseline) for c in comparisons],
         sections={title: items for title, items in sections.items() if items},
         with_headings=with_headings,
     )

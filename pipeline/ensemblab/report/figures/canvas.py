@@ -66,7 +66,10 @@ _STYLE: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Chart:
-    """A drawn figure, and what the page says about it. `photographs` need more than a palette of colours."""
+    """A drawn figure, and what the page says about it.
+
+    `photographs` need more than a palette of colours. One that `judges` shows verdicts.
+    """
 
     name: str
     title: str
@@ -74,6 +77,7 @@ class Chart:
     figure: Figure
     arms: Sequence[Arm]
     photographs: bool = False
+    judges: bool = False
 
 
 @contextmanager

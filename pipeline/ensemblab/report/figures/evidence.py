@@ -11,12 +11,13 @@ from ensemblab.analysis.findings import Findings
 from ensemblab.analysis.metrics import reliability
 from ensemblab.analysis.statistics import BETTER, WORSE
 from ensemblab.report.figures.canvas import DPI, GREY, Chart, band, bands_caption, colour, fitted, legend, panels
+from ensemblab.report.wording import SCORES
 
 FULL_BIN = 10  # images
 
 
 def forest_charts(findings: Findings) -> Iterator[Chart]:
-    settings = grouped(findings.comparisons, lambda comparison: comparison.arm.setting)
+    settings = grouped(findings.scored, lambda comparison: comparison.arm.setting)
     if not settings:
         return
     across = 1 if len(settings) < 4 else 2
@@ -31,21 +32,24 @@ def forest_charts(findings: Findings) -> Iterator[Chart]:
         for row, comparison in enumerate(found):
             difference, tint = comparison.difference, colour(comparison.arm.info.id)
             if difference.low is not None and difference.high is not None:
-                panel.plot([difference.low, difference.high], [row, row], color=tint)
-            face = tint if difference.verdict in (BETTER, WORSE) else "white"
+                panel.plot([difference.low, difference.high], [row, row], color=tint, linewidth=3)
+            if on_new := comparison.on_new:
+                panel.plot([on_new.low, on_new.high], [row, row], color=tint, linewidth=1)
+            face = tint if comparison.conclusion in (BETTER, WORSE) else "white"
             panel.plot([difference.mean], [row], "o", color=tint, markerfacecolor=face)
         panel.set_yticks(range(len(found)), [fitted(f"{c.arm.label} vs {c.baseline.label}", 64, 1) for c in found])
         panel.set(title=fitted(setting.label, 60), ylim=(len(found) - 0.3, -0.7))
         panel.grid(False, axis="y")
         if index >= len(settings) - across:
-            panel.set_xlabel("Difference in test accuracy (points)")
+            panel.set_xlabel(f"Difference in test {SCORES[findings.plan.score]} (points)")
     caption = (
-        f"Means and 95% t intervals over {len(findings.plan.seeds)} seeds; to the right of zero is better. "
-        "A filled dot is a difference that stands after Holm's correction."
+        f"Means over {len(findings.plan.seeds)} seeds, with 95% intervals: thick for new seeds on this test set, thin "
+        "for new images too. To the right of zero is better, and a filled dot is a conclusion of the study."
         if len(findings.plan.seeds) > 1
         else "One seed gives no interval, so any of these differences may be noise."
     )
-    yield Chart("forest", "Each method against its baseline", caption, figure, [c.arm for c in findings.comparisons])
+    arms = [arm for comparison in findings.scored for arm in (comparison.arm, comparison.baseline)]
+    yield Chart("forest", "Each method against its baselines", caption, figure, arms, judges=True)
 
 
 def reliability_chart(findings: Findings) -> Chart:

@@ -21,24 +21,30 @@ from ensemblab.report.tables.model import (
     spread_entry,
     words,
 )
+from ensemblab.report.wording import SCORES
+
+_SCORES = ("Validation (%)", "Test (%)", "Validation, balanced (%)", "Test, balanced (%)")
 
 
 def export_table(findings: Findings) -> Table:
-    rows = []
+    rows, score = [], findings.plan.score
+    balanced = ["val_balanced_accuracy", "balanced_accuracy"] if score == "balanced_accuracy" else []
+    metrics = dict(zip(["val_accuracy", "accuracy", *balanced], _SCORES, strict=False))
     for choice in findings.choices:
         arm, result = choice.arm, choice.result
-        entries = [BLANK, BLANK, words("none: no validation data" if not arm.has("val_nll") else "none"), BLANK, BLANK]
+        none = words("none: no validation data" if not arm.has("val_nll") else "none")
+        entries = [BLANK, BLANK, none, *[BLANK] * len(metrics)]
         if choice.chosen:
-            scores = [number(result.val_accuracy, ".2f", arm), number(result.accuracy, ".2f", arm)]
+            scores = [number(getattr(result, metric), ".2f", arm) for metric in metrics]
             entries = [words(arm.setting.model_label), words(arm.label), words(result.run, arm), *scores]
         rows.append(TableRow([words(arm.setting.dataset_label, arm), *entries]))
     texts = [Column(title, numeric=False) for title in ("Data set", "Model", "Method", "Run")]
     return Table(
         "export",
         "The run to export",
-        "Among single-network methods, the one with the best mean validation accuracy, and then its best seed on "
-        "validation data. The choice flatters the validation accuracy, so the test accuracy is the one to quote.",
-        [*texts, Column("Validation (%)"), Column("Test (%)")],
+        f"Among single-network methods, the one with the best mean validation {SCORES[score]}, and then its best seed "
+        "on validation data. The choice flatters the validation score, so the test score is the one to quote.",
+        [*texts, *map(Column, metrics.values())],
         rows,
     )
 

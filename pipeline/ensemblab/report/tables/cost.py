@@ -34,7 +34,8 @@ def cost_tables(findings: Findings) -> Iterator[Table]:
         machines = sorted({machine(run) for arm in arms for result in arm.results for run in result.runs})
         caption = (
             f"{over_seeds(len(findings.plan.seeds))} In brackets, the overhead over the first row. A teacher's time "
-            f"is charged to each method that uses it, and evaluation to none. Measured on: {'; '.join(machines)}."
+            f"is charged to each method that uses it, and evaluation to none. Measured on: {'; '.join(machines)}. "
+            "Wall time drifts with the machine's load, so it earns no verdict."
         )
         name, title = for_family(family, "time", "Training time (s)")
         yield Table(name, title, caption, *grid(arms, partial(_time, among=arms)), "Section", timed=True)

@@ -1,62 +1,104 @@
-"""Paired differences, with intervals and verdicts."""
+"""Paired differences: the study's conclusions on new images, and the verdicts on this test set."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from ensemblab.analysis.comparisons import Comparison, compare
 from ensemblab.analysis.findings import Findings
-from ensemblab.analysis.statistics import BETTER, WORSE
+from ensemblab.analysis.statistics import BETTER, UNCLEAR, WORSE
 from ensemblab.report.tables.model import BLANK, METHOD, Column, Entry, Table, TableRow, number, signed, words
+from ensemblab.report.wording import SCORES, conclusion_words, joined, ruled_out, verdict_words
 
-_COLUMNS = [
-    METHOD,
-    Column("Baseline", numeric=False),
-    *map(Column, ("Difference", "95% interval", "p (Holm)", "Detectable")),
-    Column("Verdict", numeric=False),
-]
+_PAIR = [METHOD, Column("Baseline", numeric=False), Column("Difference")]
+_ON_NEW = Column("On new images")
+_COLUMNS = [*_PAIR, *map(Column, ("95% interval", "p (Holm)", "Detectable")), Column("Verdict", numeric=False), _ON_NEW]
+_ONE_SEED = "One seed gives no interval and no verdict."
+
+
+def conclusion_table(findings: Findings) -> Table:
+    seeds, rows = len(findings.plan.seeds), []
+    for comparison in findings.scored:
+        text = conclusion_words(comparison)
+        if text == UNCLEAR:
+            text += f": {ruled_out([comparison], losses=False)}"
+        bold = comparison.conclusion in (BETTER, WORSE)
+        entries = [
+            *_pair(comparison, "+.2f"),
+            _new_entry(comparison, "+.2f"),
+            _p_entry(comparison, comparison.p_study, comparison.on_new.p if comparison.on_new else None),
+            Entry(text, {"": comparison.conclusion, "in words": text}, bold=bold),
+        ]
+        rows.append(TableRow(entries, comparison.arm.setting.label))
+    caption = (
+        f"Method minus baseline over {seeds} seeds. The interval is for new seeds on new images like these"
+        f"{_whole_groups(findings)}. p and the conclusion allow for all {len(rows)} comparisons."
+    )
+    columns = [*_PAIR, Column("95% interval"), Column("p (study)"), Column("Conclusion", numeric=False)]
+    title = f"Conclusions: {SCORES[findings.plan.score]} on new images (points)"
+    return Table("conclusions", title, caption if seeds > 1 else _ONE_SEED, columns, rows, judges=True)
 
 
 def difference_tables(findings: Findings) -> Iterator[Table]:
-    seeds = len(findings.plan.seeds)
-    caption = "One seed gives no interval and no verdict."
-    if seeds > 1:
+    def table(name: str, what: str, comparisons: Sequence[Comparison], digits: int, preface: str = "") -> Table:
+        seeds = len(findings.plan.seeds)
         caption = (
-            f"Method minus baseline, paired over n = {seeds} seeds. Each t interval is for its difference alone. The "
-            "verdict is at 5% after Holm's correction within one data set and model, with variants as a family of "
-            "their own, so an interval can exclude zero and still earn none. Detectable is the smallest true "
-            "difference that these seeds would find four times in five. "
-            "All this covers seed noise on this one test set."
+            f"{preface}Method minus baseline over {seeds} seeds. The last column is the 95% interval on new images"
+            f"{_whole_groups(findings)}. The rest is for new seeds on this same test set, with p and the verdict "
+            "corrected within one data set and model. Detectable is the least true difference found four times in five."
         )
-    title = "Paired differences in test accuracy (points)"
-    yield Table("differences", title, caption, _COLUMNS, _rows(findings.comparisons, 2), judges=True)
-    caption = f"Lower is better, and the correction is apart from accuracy's. {caption}" if seeds > 1 else caption
-    title = "Paired differences in test NLL (nats)"
-    yield Table("differences_nll", title, caption, _COLUMNS, _rows(compare(findings.arms, "nll"), 3), judges=True)
+        rows = [_row(comparison, digits) for comparison in comparisons]
+        title = f"Paired differences in {what}"
+        return Table(name, title, caption if seeds > 1 else _ONE_SEED, _COLUMNS, rows, judges=True)
+
+    if findings.plan.score == "balanced_accuracy":
+        yield table("differences_balanced", "balanced test accuracy (points)", findings.scored, 2)
+    yield table("differences", "test accuracy (points)", findings.comparisons, 2)
+    losses = compare(findings.arms, "nll", findings.groups)
+    yield table("differences_nll", "test NLL (nats)", losses, 3, "Lower is better. ")
 
 
 def interval_entry(comparison: Comparison, form: str) -> Entry:
-    low, high = comparison.difference.low, comparison.difference.high
+    return _bounds(comparison, comparison.difference.low, comparison.difference.high, form)
+
+
+def _new_entry(comparison: Comparison, form: str) -> Entry:
+    return _bounds(comparison, comparison.on_new.low, comparison.on_new.high, form) if comparison.on_new else BLANK
+
+
+def _bounds(comparison: Comparison, low: float | None, high: float | None, form: str) -> Entry:
     if low is None or high is None:
         return BLANK
     text = f"[{signed(low, form)}, {signed(high, form)}]"
     return Entry(text, {"low": low, "high": high}, (comparison.arm, comparison.baseline))
 
 
-def _rows(comparisons: Sequence[Comparison], digits: int) -> list[TableRow]:
-    rows = []
-    for comparison in comparisons:
-        difference, arms, form = comparison.difference, (comparison.arm, comparison.baseline), f"+.{digits}f"
-        p = BLANK
-        if difference.p_holm is not None:
-            text = "< 0.001" if difference.p_holm < 0.001 else f"{difference.p_holm:.3f}"
-            p = Entry(text, {"": difference.p_holm, "before correction": difference.p}, arms)
-        entries = [
-            *(words(arm.label, arm) for arm in arms),
-            Entry(signed(difference.mean, form), {"": difference.mean, "n": difference.n}, arms),
-            interval_entry(comparison, form),
-            p,
-            number(difference.detectable, f".{digits}f", *arms),
-            replace(words(difference.verdict), bold=difference.verdict in (BETTER, WORSE)),
-        ]
-        rows.append(TableRow(entries, comparison.arm.setting.label))
-    return rows
+def _whole_groups(findings: Findings) -> str:
+    labels = {arm.setting.dataset: arm.setting.dataset_label for arm in findings.arms}
+    counts = [f"{labels[name]} has {len(set(groups.tolist())):,}" for name, groups in findings.groups.items()]
+    return f", drawn in whole groups ({joined(counts)})" if counts else ""
+
+
+def _pair(comparison: Comparison, form: str) -> list[Entry]:
+    difference, arms = comparison.difference, (comparison.arm, comparison.baseline)
+    mean = Entry(signed(difference.mean, form), {"": difference.mean, "n": difference.n}, arms)
+    return [*(words(arm.label, arm) for arm in arms), mean]
+
+
+def _p_entry(comparison: Comparison, corrected: float | None, alone: float | None) -> Entry:
+    if corrected is None:
+        return BLANK
+    text = "< 0.001" if corrected < 0.001 else f"{corrected:.3f}"
+    return Entry(text, {"": corrected, "before correction": alone}, (comparison.arm, comparison.baseline))
+
+
+def _row(comparison: Comparison, digits: int) -> TableRow:
+    difference, form = comparison.difference, f"+.{digits}f"
+    text = verdict_words(difference)
+    entries = [
+        *_pair(comparison, form),
+        interval_entry(comparison, form),
+        _p_entry(comparison, difference.p_holm, difference.p),
+        number(difference.detectable, f".{digits}f", comparison.arm, comparison.baseline),
+        Entry(text, {"": difference.verdict, "in words": text}, bold=difference.verdict in (BETTER, WORSE)),
+        _new_entry(comparison, form),
+    ]
+    return TableRow(entries, comparison.arm.setting.label)

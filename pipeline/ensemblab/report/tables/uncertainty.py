@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ensemblab.analysis.calibration import MISTAKES
 from ensemblab.analysis.findings import Findings
 from ensemblab.report.tables.model import METHOD, Column, Table, listing, metric_entry, over_seeds
 
@@ -35,6 +36,7 @@ def _calibration(findings: Findings) -> Table:
     caption += (
         f"; without any ({', '.join(unvalidated)}), cross-fitted on halves of the test set." if unvalidated else "."
     )
+    caption += f" With fewer than {MISTAKES} mistakes to fit on, it is unscaled."
     metrics = [(metric, title, 3, -1) for metric, title in _CALIBRATION.items()]
     if any(arm.has("ensemble_equivalent") for arm in findings.arms):
         metrics.append(("ensemble_equivalent", "Ensemble equivalent", 2, 1))

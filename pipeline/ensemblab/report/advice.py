@@ -1,0 +1,64 @@
+"""What to export, what it gains over plain training and at what cost, and any reason not to rely on it."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ensemblab.analysis.choice import Choice
+from ensemblab.analysis.comparisons import is_plain_training
+from ensemblab.analysis.doubts import Doubt, find_doubts
+from ensemblab.analysis.findings import Findings
+from ensemblab.report.names import spoken
+from ensemblab.report.wording import SCORES, conclusion_words, cost, gap, joined
+
+UNEVEN = 3  # times as many test images in the commonest class as in the rarest
+
+
+@dataclass(frozen=True)
+class Advice:
+    """For one data set. `warnings` come before the `command`, of which there is none without validation data."""
+
+    text: str
+    command: str = ""
+    warnings: Sequence[str] = ()
+    grounds: str = ""
+
+
+def advise(findings: Findings) -> Iterator[Advice]:
+    doubts, chosen = find_doubts(findings), [choice for choice in findings.choices if choice.chosen]
+    for choice in chosen:
+        arm, result, score = choice.arm, choice.result, findings.plan.score
+        folder = "model" if len(chosen) == 1 else f"model-{arm.setting.dataset}"
+        yield Advice(
+            f"For {arm.setting.dataset_label}, the run to export is {result.run}: {spoken(arm)}, chosen on validation "
+            f"data. Its test {SCORES[score]} is {getattr(result, score):.2f}%.",
+            shlex.join(["ensemblab", "export", result.run, folder]),
+            _warnings(doubts[result.run]),
+            " ".join([*_gain(findings, choice), *_uneven(findings, choice)]),
+        )
+    if without := [c.arm.setting.dataset_label for c in findings.choices if not c.arm.has("val_accuracy")]:
+        yield Advice(f"There is no validation data for {joined(without)}, so no run is named for export.")
+
+
+def _warnings(doubts: Sequence[Doubt]) -> list[str]:
+    return [f"Do not rely on it. {' '.join(f'{doubt.kind}: {doubt.reason}.' for doubt in doubts)}"] if doubts else []
+
+
+def _gain(findings: Findings, choice: Choice) -> Iterator[str]:
+    for comparison in findings.scored:
+        if comparison.arm is choice.arm and is_plain_training(comparison.baseline):
+            yield (
+                f"Against {spoken(comparison.baseline)}, with {cost([comparison])}, {choice.arm.label} is at "
+                f"{gap(comparison)}: {conclusion_words(comparison)}."
+            )
+
+
+def _uneven(findings: Findings, choice: Choice) -> Iterator[str]:
+    counts = np.unique(choice.result.predictions.labels, return_counts=True)[1]
+    if findings.plan.score == "accuracy" and counts.max() >= UNEVEN * counts.min():
+        yield (
+            f"The classes are uneven, with {counts.min():,} to {counts.max():,} test images, and its balanced accuracy "
+            f"is {choice.result.balanced_accuracy:.2f}%. To judge by that, set score: balanced_accuracy in params.yaml."
+        )

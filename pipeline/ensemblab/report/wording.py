@@ -1,0 +1,82 @@
+"""One comparison in words. Tables and sentences take them from here, so none says more or less than its numbers."""
+
+import math
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+
+from ensemblab.analysis.comparisons import Comparison
+from ensemblab.analysis.statistics import UNCLEAR, Difference
+from ensemblab.config.specs import Plan
+from ensemblab.report.tables.model import signed
+
+SCORES = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy"}
+_COUNTS = {
+    "epochs": "epochs",
+    "parameters_trained": "parameters in training",
+    "parameters_inference": "parameters at inference",
+}
+
+
+def tuning_note(plan: Plan) -> str:
+    """What stands beside every verdict, about how the arms' settings were chosen."""
+    return "Not tuned: each method ran with its settings as written, so a gap may only mean that they suit one better."
+
+
+def verdict_words(difference: Difference) -> str:
+    """On this test set. An interval that excludes zero is never called not distinguishable."""
+    if difference.verdict == UNCLEAR and _excludes_zero(difference.low, difference.high):
+        return f"{_direction(difference)}, but not confirmed with {difference.n} seeds"
+    return difference.verdict
+
+
+def conclusion_words(comparison: Comparison) -> str:
+    """On new images, and over the whole study."""
+    difference, on_new = comparison.difference, comparison.on_new
+    if comparison.conclusion != UNCLEAR or on_new is None:
+        return comparison.conclusion
+    if _excludes_zero(on_new.low, on_new.high):
+        return f"{_direction(difference)}, but not confirmed with {difference.n} seeds"
+    if _excludes_zero(difference.low, difference.high):
+        return f"{_direction(difference)} on this test set, but not confirmed on new images"
+    return UNCLEAR
+
+
+def ruled_out(comparisons: Sequence[Comparison], losses: bool = True) -> str:
+    """What all these intervals on new images leave room for. Empty if one of them has no zero in it."""
+    intervals = [c.on_new for c in comparisons if c.on_new and not _excludes_zero(c.on_new.low, c.on_new.high)]
+    if len(intervals) < len(comparisons):
+        return ""
+    gain, loss = max(interval.high for interval in intervals), -min(interval.low for interval in intervals)
+    return f"any gain is below {_above(gain)} points" + f", and any loss below {_above(loss)}" * losses
+
+
+def gap(comparison: Comparison) -> str:
+    text, on_new = f"{signed(comparison.difference.mean, '+.2f')} points", comparison.on_new
+    if on_new is None:
+        return text
+    return f"{text} (95% interval on new images {signed(on_new.low, '+.2f')} to {signed(on_new.high, '+.2f')})"
+
+
+def cost(comparisons: Sequence[Comparison]) -> str:
+    """From counts alone, averaged over settings: wall time drifts with the machine's load."""
+    ratios = {count: round(fmean(r for c in comparisons for r in c.ratios(count) or [1]), 2) for count in _COUNTS}
+    parts = [f"{ratio:g} times the {_COUNTS[count]}" for count, ratio in ratios.items() if ratio != 1]
+    return joined(["as many epochs"] * (ratios["epochs"] == 1) + parts)
+
+
+def joined(parts: Iterable[str], by: str = "and") -> str:
+    *others, last = parts
+    return f"{', '.join(others)} {by} {last}" if others else last
+
+
+def _excludes_zero(low: float | None, high: float | None) -> bool:
+    return low is not None and high is not None and (low > 0 or high < 0)
+
+
+def _direction(difference: Difference) -> str:
+    return "higher" if difference.mean > 0 else "lower"
+
+
+def _above(bound: float) -> str:
+    """Rounded up, so that "below" stays true."""
+    return f"{(math.floor(10 * bound) + 1) / 10:.1f}"
