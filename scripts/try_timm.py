@@ -52,7 +52,7 @@ def outline(name: str, **args: Any) -> nn.Module:
 
 def shortened(name: str) -> dict[str, int]:
     """A transformer's blocks are all alike, so two of them show as much as all."""
-    alike = ("beit", "deepseek_vit", "gemma4_vit", "naflexvit", "qwen3_vit")
+    alike = ("beit", "deepseek_vit", "gemma4_vit", "naflexvit", "qwen3_vit", "vision_transformer_sam")
     return {"depth": 2} if timm.models.is_model_in_modules(name, alike) else {}
 
 
@@ -145,6 +145,8 @@ def try_uses(name: str) -> dict[str, str]:
             model, images = prepare(name, size)
         except UserError as error:
             refusal = f"refused: {error}"
+            if "must return logits" in refusal:  # as an encoder does at every size
+                break
         else:
             found = {"plain": outcome(partial(train_step, model, images))}
             others = {"ine": ine, "ste": ste, "file": from_file}
