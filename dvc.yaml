@@ -21,8 +21,10 @@ stages:
       - networks
       - stages/plan.py
       - pipeline/ensemblab/config
-    outs:
-      - plan: {persist: true}  # or DVC would delete a user's images there before the stage could refuse them
+    outs:  # named singly and kept, or DVC would delete a user's images in plan/ before the stage could refuse them
+      - plan/plan.json
+      - plan/data: {persist: true}
+      - plan/jobs: {persist: true}
 
   download:
     foreach: ${datasets}

@@ -11,7 +11,7 @@ from ensemblab.data.store import read_info
 from ensemblab.errors import UserError
 from ensemblab.sources import links, prepare
 from ensemblab.study import Study
-from studies import REPOSITORY, as_yaml, make_study, run, tiny_params
+from studies import REPOSITORY, as_yaml, edit_params, make_study, run, tiny_params
 from test_sources_dvc import data_study, repro
 from test_sources_photos import paint
 
@@ -117,3 +117,15 @@ def test_dvc_does_not_record_a_class_that_arrives_while_ingest_runs(tmp_path):
     assert "changed while the stage ran" in failed.stdout
     assert "ingest@toy" in repro(study)
     assert read_info(study.data("toy")).classes == ["a", "b", "c"]
+
+
+def test_an_experiments_checkout_deletes_no_image_in_plan(tmp_path):
+    paint(tmp_path / "photos", IMAGES)
+    study = data_study(tmp_path / "study", tmp_path / "photos")
+    run(study, "dvc", "repro", "plan")
+    photos = (tmp_path / "photos").rename(study.plan / "photos")
+    edit_params(study, own_datasets__toy__path="plan/photos")
+    for key, value in (("user.name", "A"), ("user.email", "a@localhost")):
+        run(study, "git", "config", key, value)
+    assert "is inside plan/" in run(study, "dvc", "exp", "run", check=False).stdout
+    assert all((photos / name).is_file() for name in IMAGES)
