@@ -1,16 +1,18 @@
-# The study's DAG. Settings belong in params.yaml; this file changes only when a method is added.
+# The study's DAG. Settings belong in params.yaml, and no edit there needs one here.
 #
-#   plan ─> download ─────────┬─> teacher ──> ine, ine_plus, fge ─┬─> report
-#        └> link ─> ingest ───┼─> ste ────────────────────────────┤
-#                             └─> transfer ─> ine_l2sp ───────────┘
+#   plan ─> download ─────────┬─> train ─> student ─────────────────────────────┬─> report
+#        └> link ─> ingest ───┼─> baseline, sgd_teacher ─> ine, ine_plus, fge ──┤
+#                             ├─> ste ──────────────────────────────────────────┤
+#                             └─> transfer ─> ine_l2sp ─────────────────────────┘
 #
-# A stage depends on its own spec, its inputs and the source that can change its result.
+# A job depends on its key, its data and its teacher's weights. The key has the revisions of the code that it uses.
 
 vars:  # merged with params.yaml, which may therefore leave these out
   - datasets: {}
     own_datasets: {}
     ine: {variants: {plain: {}}}
     transfer: {variants: {plain: {}}}
+  - stages/grids.json  # each section's data sets and models, as the plan last found them
 
 stages:
   plan:
@@ -18,13 +20,14 @@ stages:
     params:
       - params.yaml:
     deps:
+      - methods
       - networks
-      - stages/plan.py
-      - pipeline/ensemblab/config
+      - pipeline/ensemblab
     outs:  # named singly and kept, or DVC would delete a user's images in plan/ before the stage could refuse them
       - plan/plan.json
       - plan/data: {persist: true}
       - plan/jobs: {persist: true}
+      - stages/grids.json: {cache: false, persist: true}
 
   download:
     foreach: ${datasets}
@@ -32,7 +35,6 @@ stages:
       cmd: python -m stages.prepare ${key}
       deps:
         - plan/data/${key}.json
-        - stages/prepare.py
         - pipeline/ensemblab/sources
         - pipeline/ensemblab/data/store.py
         - pipeline/ensemblab/data/preprocessing.py
@@ -48,7 +50,6 @@ stages:
       deps:
         - plan/data/${key}.json
         - ${item.path}
-        - stages/link.py
         - pipeline/ensemblab/sources
         - pipeline/ensemblab/data/store.py
         - pipeline/ensemblab/data/preprocessing.py
@@ -63,7 +64,6 @@ stages:
         - plan/data/${key}.json
         - ${item.path}
         - links/${key}
-        - stages/prepare.py
         - pipeline/ensemblab/sources
         - pipeline/ensemblab/data/store.py
         - pipeline/ensemblab/data/preprocessing.py
@@ -72,29 +72,56 @@ stages:
         - data/${key}/arrays
         - data/${key}/about
 
-  teacher:
+  train:  # the arms of `compare`, and its students' teachers
+    foreach: ${grids.train}
+    do:
+      cmd: python -m stages.train ${item.run}
+      deps:
+        - plan/jobs/${item.run}.json
+        - data/${item.dataset}/arrays
+      outs:
+        - runs/${item.run}
+
+  student:  # the students of `compare`
+    foreach: ${grids.student}
+    do:
+      cmd: python -m stages.train ${item.run}
+      deps:
+        - plan/jobs/${item.run}.json
+        - data/${item.dataset}/arrays
+        - runs/${item.teacher}/weights
+      outs:
+        - runs/${item.run}
+
+  baseline:
     matrix:
-      method: [sgd, sgd_teacher, swa]
-      dataset: ${ine.datasets}
-      model: ${ine.models}
+      method: [sgd, swa]
+      dataset: ${grids.ine.datasets}
+      model: ${grids.ine.models}
       seed: ${seeds}
     cmd: python -m stages.train ${item.dataset}/${item.model}/${item.method}/seed${item.seed}
     deps:
       - plan/jobs/${item.dataset}/${item.model}/${item.method}/seed${item.seed}.json
       - data/${item.dataset}/arrays
-      - pipeline/ensemblab/data
-      - pipeline/ensemblab/models
-      - pipeline/ensemblab/training
-      - pipeline/ensemblab/results
-      - pipeline/ensemblab/methods/sgd.py
-      - pipeline/ensemblab/methods/swa.py
     outs:
       - runs/${item.dataset}/${item.model}/${item.method}/seed${item.seed}
 
+  sgd_teacher:
+    matrix:
+      dataset: ${grids.ine.datasets}
+      model: ${grids.ine.models}
+      seed: ${seeds}
+    cmd: python -m stages.train ${item.dataset}/${item.model}/sgd_teacher/seed${item.seed}
+    deps:
+      - plan/jobs/${item.dataset}/${item.model}/sgd_teacher/seed${item.seed}.json
+      - data/${item.dataset}/arrays
+    outs:
+      - runs/${item.dataset}/${item.model}/sgd_teacher/seed${item.seed}
+
   ine:
     matrix:
-      dataset: ${ine.datasets}
-      model: ${ine.models}
+      dataset: ${grids.ine.datasets}
+      model: ${grids.ine.models}
       variant: ${ine.variants}
       seed: ${seeds}
     cmd: python -m stages.train ${item.dataset}/${item.model}/ine-${item.variant}/seed${item.seed}
@@ -102,19 +129,13 @@ stages:
       - plan/jobs/${item.dataset}/${item.model}/ine-${item.variant}/seed${item.seed}.json
       - data/${item.dataset}/arrays
       - runs/${item.dataset}/${item.model}/sgd_teacher/seed${item.seed}/weights
-      - pipeline/ensemblab/data
-      - pipeline/ensemblab/models
-      - pipeline/ensemblab/training
-      - pipeline/ensemblab/results
-      - pipeline/ensemblab/methods/ine.py
-      - pipeline/ensemblab/methods/objectives.py
     outs:
       - runs/${item.dataset}/${item.model}/ine-${item.variant}/seed${item.seed}
 
   ine_plus:
     matrix:
-      dataset: ${ine.datasets}
-      model: ${ine.models}
+      dataset: ${grids.ine.datasets}
+      model: ${grids.ine.models}
       variant: ${ine.variants}
       seed: ${seeds}
     cmd: python -m stages.train ${item.dataset}/${item.model}/ine_plus-${item.variant}/seed${item.seed}
@@ -122,74 +143,52 @@ stages:
       - plan/jobs/${item.dataset}/${item.model}/ine_plus-${item.variant}/seed${item.seed}.json
       - data/${item.dataset}/arrays
       - runs/${item.dataset}/${item.model}/swa/seed${item.seed}/weights
-      - pipeline/ensemblab/data
-      - pipeline/ensemblab/models
-      - pipeline/ensemblab/training
-      - pipeline/ensemblab/results
-      - pipeline/ensemblab/methods/ine.py
-      - pipeline/ensemblab/methods/objectives.py
     outs:
       - runs/${item.dataset}/${item.model}/ine_plus-${item.variant}/seed${item.seed}
 
   fge:
     matrix:
-      dataset: ${ine.datasets}
-      model: ${ine.models}
+      dataset: ${grids.ine.datasets}
+      model: ${grids.ine.models}
       seed: ${seeds}
     cmd: python -m stages.train ${item.dataset}/${item.model}/fge/seed${item.seed}
     deps:
       - plan/jobs/${item.dataset}/${item.model}/fge/seed${item.seed}.json
       - data/${item.dataset}/arrays
       - runs/${item.dataset}/${item.model}/sgd_teacher/seed${item.seed}/weights
-      - pipeline/ensemblab/data
-      - pipeline/ensemblab/models
-      - pipeline/ensemblab/training
-      - pipeline/ensemblab/results
-      - pipeline/ensemblab/methods/fge.py
     outs:
       - runs/${item.dataset}/${item.model}/fge/seed${item.seed}
 
   ste:
     matrix:
       method: [dense, dropout, ste_dropout, ste_dropconnect]
-      dataset: ${ste.datasets}
-      model: ${ste.models}
+      dataset: ${grids.ste.datasets}
+      model: ${grids.ste.models}
       seed: ${seeds}
     cmd: python -m stages.train ${item.dataset}/${item.model}/${item.method}/seed${item.seed}
     deps:
       - plan/jobs/${item.dataset}/${item.model}/${item.method}/seed${item.seed}.json
       - data/${item.dataset}/arrays
-      - pipeline/ensemblab/data
-      - pipeline/ensemblab/models
-      - pipeline/ensemblab/training
-      - pipeline/ensemblab/results
-      - pipeline/ensemblab/methods/ste.py
     outs:
       - runs/${item.dataset}/${item.model}/${item.method}/seed${item.seed}
 
   transfer:
     matrix:
       method: [l2, l2_swa, l2sp, l2sp_teacher]
-      dataset: ${transfer.datasets}
-      model: ${transfer.models}
+      dataset: ${grids.transfer.datasets}
+      model: ${grids.transfer.models}
       seed: ${seeds}
     cmd: python -m stages.train ${item.dataset}/${item.model}/${item.method}/seed${item.seed}
     deps:
       - plan/jobs/${item.dataset}/${item.model}/${item.method}/seed${item.seed}.json
       - data/${item.dataset}/arrays
-      - pipeline/ensemblab/data
-      - pipeline/ensemblab/models
-      - pipeline/ensemblab/training
-      - pipeline/ensemblab/results
-      - pipeline/ensemblab/methods/transfer.py
-      - pipeline/ensemblab/methods/swa.py
     outs:
       - runs/${item.dataset}/${item.model}/${item.method}/seed${item.seed}
 
   ine_l2sp:
     matrix:
-      dataset: ${transfer.datasets}
-      model: ${transfer.models}
+      dataset: ${grids.transfer.datasets}
+      model: ${grids.transfer.models}
       variant: ${transfer.variants}
       seed: ${seeds}
     cmd: python -m stages.train ${item.dataset}/${item.model}/ine_l2sp-${item.variant}/seed${item.seed}
@@ -197,17 +196,27 @@ stages:
       - plan/jobs/${item.dataset}/${item.model}/ine_l2sp-${item.variant}/seed${item.seed}.json
       - data/${item.dataset}/arrays
       - runs/${item.dataset}/${item.model}/l2sp_teacher/seed${item.seed}/weights
-      - pipeline/ensemblab/data
-      - pipeline/ensemblab/models
-      - pipeline/ensemblab/training
-      - pipeline/ensemblab/results
-      - pipeline/ensemblab/methods/ine_l2sp.py
-      - pipeline/ensemblab/methods/ine.py
-      - pipeline/ensemblab/methods/objectives.py
-      - pipeline/ensemblab/methods/transfer.py
-      - pipeline/ensemblab/methods/swa.py
     outs:
       - runs/${item.dataset}/${item.model}/ine_l2sp-${item.variant}/seed${item.seed}
+
+  expand:  # runs the stages that a new plan has added since DVC read this file
+    cmd: python -m stages.expand
+    deps:
+      - stages/grids.json
+    outs:
+      - runs/.expanded: {persist: true}
+
+  teacher:  # only a target: `dvc repro teacher` trains `baseline` and `sgd_teacher`
+    matrix:
+      dataset: ${grids.ine.datasets}
+      model: ${grids.ine.models}
+      seed: ${seeds}
+    cmd: exit 0
+    deps:
+      - runs/.expanded
+      - runs/${item.dataset}/${item.model}/sgd/seed${item.seed}/weights
+      - runs/${item.dataset}/${item.model}/swa/seed${item.seed}/weights
+      - runs/${item.dataset}/${item.model}/sgd_teacher/seed${item.seed}/weights
 
   report:
     cmd: python -m stages.report
@@ -215,13 +224,7 @@ stages:
       - plan/plan.json
       - data
       - runs
-      - stages/report.py
-      - pipeline/ensemblab/analysis
-      - pipeline/ensemblab/report
-      - pipeline/ensemblab/results
-      - pipeline/ensemblab/tracking
-      - pipeline/ensemblab/config
-      - pipeline/ensemblab/data
+      - pipeline/ensemblab
     outs:
       - reports/index.html
       - reports/runs.csv: {cache: false}

@@ -16,9 +16,9 @@ from tempfile import TemporaryDirectory
 
 import psutil
 
-from ensemblab.config.load import load_params
-from ensemblab.config.plan import make_plan
 from ensemblab.methods import method_class
+from ensemblab.plan.load import load_params
+from ensemblab.plan.planner import make_plan
 from ensemblab.sources.prepare import prepare
 from ensemblab.studies.scaffold import create_study
 from ensemblab.study import Study

@@ -4,8 +4,10 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-# Run the code that DVC hashed. In a queued experiment an installed ensemblab would be another copy.
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "pipeline"))
+# ensemblab's own repository runs the code that DVC hashed: in a queued experiment, the installed one is another copy.
+SOURCE = Path(__file__).resolve().parent.parent / "pipeline"
+if (SOURCE / "ensemblab" / "stages").is_dir():
+    sys.path.insert(0, str(SOURCE))
 
-if not (find_spec("torch") and find_spec("pydantic")):
-    sys.exit(f"error: {sys.executable} lacks ensemblab's libraries. Activate the environment that has them.")
+if not all(map(find_spec, ("ensemblab", "torch", "pydantic"))):
+    sys.exit(f"error: {sys.executable} lacks ensemblab or its libraries. Activate the environment that has them.")

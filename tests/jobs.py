@@ -3,10 +3,12 @@
 import os
 import signal
 
-from ensemblab.config.load import load_params
-from ensemblab.config.plan import make_plan, write_plan
+from ensemblab.config.methods import METHODS
+from ensemblab.config.plan import write_plan
 from ensemblab.data.store import read_data
-from ensemblab.methods import method_class
+from ensemblab.methods import built_in, method_class
+from ensemblab.plan.load import load_params
+from ensemblab.plan.planner import make_plan
 from ensemblab.sources.prepare import prepare
 from ensemblab.training import checkpoint, provenance
 from ensemblab.training.device import set_up
@@ -25,6 +27,17 @@ def every_family(data, **changes):
     params["ste"] = {"datasets": ["toy"], "models": ["lenet"], "members": 3}
     params["transfer"] = {"datasets": ["toy"], "models": ["tuned"], "alpha": 0.6}
     return params
+
+
+# The arms of the papers' sections, and then each built-in method that is none of them.
+OTHERS = {name: method for name, method in built_in().items() if name not in METHODS or not METHODS[name].stage}
+TRAINED = [*(method.id for method in METHODS.values() if method.stage), *OTHERS]
+
+
+def with_other_methods(params):
+    arms = {name: {} for name, method in OTHERS.items() if not method.starts_from}
+    students = [{"name": name, "alpha": 0.6} for name in OTHERS if name not in arms]
+    return {**params, "compare": {"datasets": ["toy"], "models": ["cnn"], "arms": arms, "students": students}}
 
 
 def prepared(study):
@@ -49,7 +62,7 @@ def changed(job, **changes):
 
 def train(study, plan, job):
     data = next(spec for spec in plan.datasets if spec.name == job.dataset)
-    return run_job(study, job, data, method_class(job))
+    return run_job(study, job, data, method_class(job, study.root))
 
 
 def train_all(study):
@@ -62,7 +75,7 @@ def train_all(study):
 def trainer_of(study, job, scratch, runtime=None, method=None, graphs=None):
     data, teacher = read_data(study.data(job.dataset)), provenance.teacher_weights(study, job)
     bench = Workbench(job, data, runtime or set_up(job.precision), Shelf(scratch), study.networks, teacher)
-    return Trainer((method or method_class(job))(bench), graphs=graphs)
+    return Trainer((method or method_class(job, study.root))(bench), graphs=graphs)
 
 
 def train_until_killed(study, plan, job, steps):

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from ensemblab.results.folder import read_run
-from jobs import every_family, train_all
+from jobs import every_family, train_all, with_other_methods
 from studies import make_study, write_npz
 
 FOLDER = Path(__file__).with_name("trajectories")
@@ -20,13 +20,15 @@ FOLDER = Path(__file__).with_name("trajectories")
 
 def train_every_method(folder):
     """Each method's run, by its id. 72 images in batches of 32 leave a short last batch."""
-    study = make_study(folder / "study", every_family(write_npz(folder / "toy.npz"), precision="float32"))
-    return {job.method: read_run(study.run(job.name)) for job in train_all(study).jobs}
+    params = every_family(write_npz(folder / "toy.npz"), precision="float32")
+    study = make_study(folder / "study", with_other_methods(params))
+    return {job.arm or job.method: read_run(study.run(job.name)) for job in train_all(study).jobs}
 
 
 def trajectory(run):
     history = run.history()
     return {
+        "revisions": run.record.job.revisions,
         "rates": [row["lr"] for row in history],
         "losses": [row["train_loss"] for row in history],
         "logits": run.array("test_logits")[:8].ravel().tolist(),

@@ -15,7 +15,7 @@ from ensemblab.analysis.comparisons import compare, is_plain_training
 from ensemblab.analysis.findings import analyse
 from ensemblab.analysis.metrics import Predictions, balanced_accuracy
 from ensemblab.analysis.statistics import BETTER, WORSE
-from ensemblab.config.load import read_yaml
+from ensemblab.plan.load import read_yaml
 from ensemblab.report.answer import headline
 from ensemblab.studies.scaffold import presets
 from synthetic import finished_study

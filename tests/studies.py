@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from ruamel.yaml import YAML
 
-from ensemblab.config.load import read_yaml
+from ensemblab.plan.load import read_yaml
 from ensemblab.studies.scaffold import create_study
 from ensemblab.study import Study
 

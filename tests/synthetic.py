@@ -9,11 +9,11 @@ from safetensors.numpy import load_file
 from ensemblab.analysis.results import as_frame, collect_results
 from ensemblab.config.catalog import SOURCES
 from ensemblab.config.methods import METHODS
-from ensemblab.config.params import Params
-from ensemblab.config.plan import make_plan
 from ensemblab.data.about import About, about_file
 from ensemblab.data.preprocessing import Preprocessing
 from ensemblab.data.store import create_split, read_data, seal
+from ensemblab.plan.params import Params
+from ensemblab.plan.planner import make_plan
 from ensemblab.results import scores
 from ensemblab.results.folder import read_run, write_run
 from ensemblab.results.planned import read_planned

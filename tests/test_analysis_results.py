@@ -8,9 +8,9 @@ from scipy import special, stats
 
 from ensemblab.analysis.findings import analyse
 from ensemblab.analysis.published import published_accuracy, published_gain, published_seconds
-from ensemblab.config.params import Params
-from ensemblab.config.plan import make_plan
 from ensemblab.errors import UserError
+from ensemblab.plan.params import Params
+from ensemblab.plan.planner import make_plan
 from ensemblab.results.folder import read_run
 from synthetic import PARAMETERS, finished_study, params, results_frame, rewrite
 

@@ -1,25 +1,32 @@
-"""What the real `dvc repro` runs after each kind of edit. The tests share one study, and go in order."""
+"""What the real `dvc repro` runs after each kind of edit. Each test has its own copy of one trained study."""
 
 import csv
 import json
 import re
+import shlex
+import shutil
 
 import pytest
 
 from ensemblab.config.plan import read_plan
+from ensemblab.plan.load import read_yaml
 from ensemblab.report.build import build_report
+from ensemblab.results.folder import read_run
+from ensemblab.study import Study
 from jobs import train_all
-from studies import edit_params, make_study, run, tiny_params, write_npz
+from studies import REPOSITORY, as_yaml, edit_params, make_study, run, tiny_params, write_npz
 
 OFF = {"ENSEMBLAB_MIRROR": "off"}
 
 
 def params(data):
-    return tiny_params(data, skip=["swa", "dense", "ste_dropconnect"], ste={"datasets": ["toy"], "models": ["lenet"]})
+    found = tiny_params(data, skip=["swa", "fge"])
+    return {key: value for key, value in found.items() if key not in ("ste", "transfer")}
 
 
 def repro(study, *targets, **variables):
-    return set(re.findall(r"Running stage '(.+)'", run(study, "dvc", "repro", *targets, **variables).stdout))
+    output = run(study, "dvc", "repro", *targets, **OFF | variables).stdout
+    return set(re.findall(r"Running stage '(.+)'", output))
 
 
 def rows(study):
@@ -27,74 +34,122 @@ def rows(study):
         return list(csv.DictReader(file))
 
 
+def uids(study):
+    return {job.name: read_run(study.run(job.name)).record.uid for job in read_plan(study).jobs}
+
+
+def commit(study):
+    run(study, "git", "add", "--all")
+    run(study, "git", "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "Trained")
+
+
 @pytest.fixture(scope="module")
-def study(tmp_path_factory):
+def original(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dag")
     study = make_study(folder / "my study", params(write_npz(folder / "toy.npz")))
     # As a ZIP download arrives: no repository, and no git identity.
-    run(study, "rm", "-rf", ".git")
+    shutil.rmtree(study.root / ".git")
     run(study, "git", "init")
-    repro(study, HOME=str(folder), **OFF)
+    repro(study, HOME=str(folder))
+    commit(study)
     return study
 
 
-def test_a_second_repro_runs_nothing(study):
-    assert {row["method"] for row in rows(study)} == {"sgd", "ine", "fge", "dropout", "ste_dropout"}
+@pytest.fixture
+def study(original, tmp_path):
+    return Study.at(shutil.copytree(original.root, tmp_path / "my study", symlinks=True))
+
+
+def test_a_second_repro_runs_nothing_and_dvc_shows_the_metrics(study):
+    assert {row["method"] for row in rows(study)} == {"sgd", "ine"}
     assert repro(study, PYTHONDONTWRITEBYTECODE="") == set()
     assert "Stale: 0 jobs" in run(study, "ensemblab", "check").stdout
-
-
-def test_dvc_has_a_stage_for_each_planned_job_and_shows_metrics_and_plots(study):
-    plan = read_plan(study)
-    stages = set(run(study, "dvc", "stage", "list", "--name-only").stdout.split())
-    assert stages - {"plan", "link@toy", "ingest@toy", "report"} == {job.stage for job in plan.jobs + plan.skipped}
     assert max(map(len, run(study, "dvc", "metrics", "show").stdout.splitlines())) < 110
-    metrics = json.loads(run(study, "dvc", "metrics", "show", "--json", "reports/summary.json").stdout)
-    assert metrics[""]["data"]["reports/summary.json"]["data"]["toy"]["cnn"]["sgd"]["accuracy"] == float(
-        rows(study)[0]["accuracy"]
-    )
-    run(study, "dvc", "plots", "show")
-    assert "between heads" in (study.root / "dvc_plots" / "index.html").read_text()
+    shown = run(study, "dvc", "metrics", "show", "--json", "reports/summary.json").stdout
+    metrics = json.loads(shown)[""]["data"]["reports/summary.json"]
+    assert metrics["data"]["toy"]["cnn"]["sgd"]["accuracy"] == float(rows(study)[0]["accuracy"])
 
 
-def test_another_run_from_scratch_gives_identical_logits_and_tables(study, tmp_path):
+def test_dvc_has_a_stage_for_each_job_of_every_section(copied):
+    study, plan = copied
+    stages = set(run(study, "dvc", "stage", "list", "--name-only").stdout.split())
+    others = {"plan", "link@toy", "ingest@toy", "expand", "teacher@toy-cnn-1", "report"}
+    assert stages - others == {job.stage for job in plan.jobs}
+
+
+def test_another_run_from_scratch_gives_identical_logits_and_tables(original, tmp_path):
     again = make_study(tmp_path / "again", params(write_npz(tmp_path / "toy.npz")))
     plan = train_all(again)
     build_report(again, plan)
     same = [f"runs/{job.name}/logits.safetensors" for job in plan.jobs]
-    for name in [*same, "reports/tables/accuracy.md", "reports/tables/ste.csv", "reports/summary.json"]:
-        assert (again.root / name).read_bytes() == (study.root / name).read_bytes(), name
+    for name in [*same, "reports/tables/accuracy.md", "reports/summary.json"]:
+        assert (again.root / name).read_bytes() == (original.root / name).read_bytes(), name
 
 
 def test_changing_the_heads_reruns_only_ine_and_the_report(study):
-    run(study, "git", "add", "--all")
-    run(study, "git", "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "Two heads")
     edit_params(study, ine__heads=4)
-    assert repro(study, **OFF) == {"plan", "ine@toy-cnn-plain-1", "report"}
+    assert repro(study) == {"plan", "ine@toy-cnn-plain-1", "report"}
     changes = json.loads(run(study, "dvc", "metrics", "diff", "--json").stdout)
     assert set(changes) == {"reports/metrics/toy/cnn/ine.json"}
 
 
-def test_adding_a_seed_trains_only_that_seed(study):
+def test_adding_a_seed_trains_only_that_seed_and_removing_one_trains_nothing(study):
     edit_params(study, seeds=[1, 7])
-    plan_and_report, ran = {"plan", "report"}, repro(study, **OFF)
-    plan = read_plan(study)
-    assert ran == plan_and_report | {job.stage for job in plan.jobs + plan.skipped if job.seed == 7}
+    ran, plan = repro(study), read_plan(study)
+    assert ran == {"plan", "teacher@toy-cnn-7", "report"} | {j.stage for j in plan.jobs + plan.skipped if j.seed == 7}
     assert {row["seed"] for row in rows(study)} == {"1", "7", ""}
-
-
-def test_removing_a_seed_removes_it_from_the_tables_and_trains_nothing(study):
     edit_params(study, seeds=[7])
-    assert repro(study, **OFF) == {"plan", "report"}
+    assert repro(study) == {"plan", "report"}
     assert {row["seed"] for row in rows(study)} == {"7"}
     assert "±" not in (study.reports / "tables" / "accuracy.md").read_text().split("| SGD")[1].splitlines()[0]
 
 
-def test_editing_report_or_tracking_code_trains_nothing(study):
-    for name in ("report/build.py", "analysis/metrics.py", "tracking/mirror.py"):
-        with (study.root / "pipeline" / "ensemblab" / name).open("a") as file:
-            file.write("\nEDITED = True\n")
-    assert repro(study, **OFF) == {"report"}
+def test_the_manuals_method_runs_as_printed_in_a_study_whose_sections_it_replaces(study):
+    page = (REPOSITORY / "docs" / "own-method.md").read_text(encoding="utf-8")
+    code, section, commands = (re.search(rf"(?s)```{kind}\n(.*?)```", page)[1] for kind in ("python", "yaml", "sh"))
+    (study.methods / "mine.py").write_text(code)
+    kept = {key: value for key, value in read_yaml(study.params).items() if key not in ("ine", "skip")}
+    study.params.write_text(as_yaml(kept | {"own_datasets": {"fashion": kept["own_datasets"]["toy"]}}) + section)
+    before = uids(study)
+    for command in commands.splitlines():
+        run(study, *shlex.split(command), **OFF)
+    assert [(row["arm"], row["method"]) for row in rows(study)] == [("plain", "plain"), ("mine", "mine:Smoothed")]
+    assert (study.root / "model" / "model.pt2").exists()
+    assert {name: read_run(study.run(name)).record.uid for name in before} == before
+    assert run(study, "dvc", "status").stdout.strip() == "Data and pipelines are up to date."
+    (study.methods / "mine.py").write_text(code.replace("self.settings.amount", "self.settings.amount / 2"))
+    refused = run(study, "dvc", "repro", "--force", "--single-item", "train@fashion-cnn-mine-1", check=False, **OFF)
+    assert "its code has changed since the plan was made" in refused.stdout
+    assert repro(study) == {"plan", "train@fashion-cnn-mine-1", "report"}
+
+
+def test_an_experiment_adds_a_section_in_its_own_copy(study):
+    section = "+compare={datasets:[toy],models:[lenet],students:[{name:ine}]}"
+    run(study, "dvc", "exp", "run", "--temp", "--name", "more", "-S", section, **OFF)
+    assert not (study.run("toy/lenet")).exists()
+    run(study, "dvc", "exp", "apply", "more")
+    assert [row["arm"] for row in rows(study) if row["model"] == "lenet"] == ["plain", "compare-ine"]
+    assert run(study, "dvc", "status").stdout.strip() == "Data and pipelines are up to date."
+
+
+def test_teacher_is_a_target_even_in_a_study_whose_lists_were_just_replaced(tmp_path):
+    study = make_study(tmp_path / "study", params(write_npz(tmp_path / "toy.npz")))
+    edit_params(study, ine__models=["lenet"])
+    repro(study, "teacher")
+    assert {path.parts[-4:-2] for path in study.root.glob("runs/*/*/*/*/run.json")} == {
+        ("lenet", "sgd"),
+        ("lenet", "sgd_teacher"),
+    }
+
+
+def test_another_versions_numerics_stop_the_stages_until_the_study_is_upgraded(study):
+    study.pin.write_text(study.pin.read_text().replace('"loop": "1"', '"loop": "0"'))
+    before, done = uids(study), run(study, "dvc", "repro", check=False, **OFF)
+    assert "other numerics for loop" in done.stdout
+    assert "ensemblab upgrade" in done.stdout
+    assert "3 runs kept, 0 stale" in run(study, "ensemblab", "upgrade").stdout
+    assert repro(study) <= {"report"}
+    assert uids(study) == before
 
 
 def test_a_typo_fails_in_the_plan_with_a_short_message_and_loses_no_run(study):
@@ -103,5 +158,12 @@ def test_a_typo_fails_in_the_plan_with_a_short_message_and_loses_no_run(study):
     assert done.returncode != 0
     assert "Did you mean `heads`?" in done.stdout
     assert "Traceback" not in done.stdout
-    assert (study.run("toy/cnn/ine-plain/seed7") / "run.json").exists()
-    assert "Traceback" in run(study, "ensemblab", "--traceback", "check", check=False).stdout
+    assert (study.run("toy/cnn/ine-plain/seed1") / "run.json").exists()
+
+
+def test_a_plan_whose_parameters_changed_under_it_is_not_recorded(study):
+    (study.methods / "mine.py").write_text(
+        "from ensemblab import Method\nclass A(Method): pass\nopen('params.yaml', 'a').write('title: Edited\\n')"
+    )
+    edit_params(study, compare={"datasets": ["toy"], "models": ["cnn"], "arms": {"a": {"method": "mine:A"}}})
+    assert "changed while the plan was being made" in run(study, "dvc", "repro", "plan", check=False).stdout

@@ -12,11 +12,10 @@ import pytest
 import torch
 from pydantic import BaseModel
 
-from ensemblab.config.params import Params
 from ensemblab.inference.export import export_run
-from ensemblab.results.folder import read_run
+from ensemblab.plan.params import Params
 from jobs import job_of, prepared, train
-from studies import REPOSITORY, edit_params, make_study, run, tiny_params, write_npz
+from studies import REPOSITORY, edit_params
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 
@@ -84,21 +83,3 @@ def test_the_export_example_runs(trained, tmp_path):
     export_run(trained[0], "toy/cnn/sgd/seed1", tmp_path / "model")
     program = examples("export.md")[0] + "assert logits.shape == (5, 3)"
     assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=False).returncode == 0
-
-
-def test_a_method_is_added_by_one_file_its_registration_and_its_stage(tmp_path):
-    study = make_study(tmp_path / "study", tiny_params(write_npz(tmp_path / "toy.npz"), skip=["swa", "ine", "fge"]))
-    package = study.root / "pipeline" / "ensemblab"
-    (package / "methods" / "smoothed.py").write_text(examples("architecture.md")[0])
-    registration = re.search(r"`(MethodInfo\(.*\))`", page("architecture.md"))[1]
-    edits = {
-        package / "config" / "methods.py": ("\n)\nMETHODS", f"\n    {registration},\n)\nMETHODS"),
-        study.root / "dvc.yaml": ("[sgd, sgd_teacher, swa]", "[sgd, sgd_teacher, swa, smoothed]"),
-    }
-    for path, (old, new) in edits.items():
-        path.write_text(path.read_text(encoding="utf-8").replace(old, new), encoding="utf-8")
-    run(study, "dvc", "repro", ENSEMBLAB_MIRROR="off")
-    assert "Label smoothing" in (study.reports / "tables" / "differences.md").read_text(encoding="utf-8")
-    assert "toy/cnn/smoothed" in run(study, "ensemblab", "check").stdout
-    plain, smoothed = (read_run(study.run(f"toy/cnn/{name}/seed1")) for name in ("sgd", "smoothed"))
-    assert plain.outcome.weights != smoothed.outcome.weights

@@ -8,12 +8,13 @@ import zipfile
 import pandas as pd
 import pytest
 
-from ensemblab.config.load import load_params
 from ensemblab.config.methods import METHODS
-from ensemblab.config.plan import make_plan, read_plan
+from ensemblab.config.plan import read_plan
 from ensemblab.errors import UserError
 from ensemblab.inference.export import export_run
 from ensemblab.inference.predict import write_predictions
+from ensemblab.plan.load import load_params
+from ensemblab.plan.planner import make_plan
 from ensemblab.report.build import build_report
 from ensemblab.results.folder import read_run
 from ensemblab.study import Study
@@ -50,7 +51,7 @@ def test_its_exported_model_and_a_new_export_of_its_run_predict_what_it_predicte
         assert [float(row["probability"]) for row in rows] == pytest.approx(expected.probability.tolist(), abs=1e-4)
 
 
-@pytest.mark.parametrize(("content", "message"), [('{"format": 2}', "later ensemblab"), ('{"form', "damaged")])
+@pytest.mark.parametrize(("content", "message"), [('{"format": 3}', "later ensemblab"), ('{"form', "damaged")])
 def test_a_run_from_a_later_version_or_a_damaged_one_is_named(stored, content, message):
     folder = stored.run("toy/cnn/sgd/seed1")
     (folder / "run.json").write_text(content)

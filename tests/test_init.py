@@ -1,4 +1,3 @@
-import shutil
 import subprocess
 import sys
 import zipfile
@@ -10,9 +9,9 @@ from PIL import Image
 
 from ensemblab import __version__
 from ensemblab.cli.studies import check, init
-from ensemblab.config.load import load_params, read_yaml
-from ensemblab.config.plan import make_plan
 from ensemblab.errors import UserError
+from ensemblab.plan.load import load_params, read_yaml
+from ensemblab.plan.planner import make_plan
 from ensemblab.report.build import build_report
 from ensemblab.studies.scaffold import presets
 from ensemblab.study import Study
@@ -102,13 +101,11 @@ def test_the_wheel_is_one_package_that_makes_a_working_study_without_a_git_ident
         assert {name.split("/")[0] for name in wheel.namelist()} == {"ensemblab", f"ensemblab-{__version__}.dist-info"}
         assert "ensemblab/py.typed" in wheel.namelist()
         wheel.extractall(tmp_path / "site")
-    (tmp_path / "site/ensemblab/from_the_wheel").touch()
     outside = {"PYTHONPATH": str(tmp_path / "site"), "HOME": str(tmp_path), "GIT_CONFIG_NOSYSTEM": "1"}
     assert run(Study.at(tmp_path), "ensemblab", "--version", **outside).stdout == f"ensemblab {__version__}\n"
     run(Study.at(tmp_path), "ensemblab", "init", "a study", **outside)
-    shutil.rmtree(tmp_path / "site")
     study = Study.at(tmp_path / "a study")
-    assert (study.root / "pipeline/ensemblab/from_the_wheel").exists()
+    assert sum(len(path.read_bytes().splitlines()) for path in study.root.rglob("*.py")) < 50
     assert study.params.read_bytes() == presets()["default"].read_bytes()
     assert run(study, "git", "status", "--porcelain").stdout == ""
-    assert "4,500 training" in run(study, "dvc", "repro", "download").stdout
+    assert "4,500 training" in run(study, "dvc", "repro", "download", **outside).stdout

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ensemblab.config.load import load_params, parse_params, read_yaml
-from ensemblab.config.plan import make_plan
 from ensemblab.config.specs import Plan
 from ensemblab.errors import UserError
+from ensemblab.plan.load import load_params, parse_params, read_yaml
+from ensemblab.plan.planner import make_plan
 from ensemblab.studies.scaffold import presets
 from ensemblab.study import Study
 from studies import REPOSITORY
@@ -60,13 +60,13 @@ def jobs(plan):
         ({"models.a;rm -rf": {"arch": "mlp"}}, "models.a;rm -rf: a name becomes part of paths"),
         ({"models.CNN": {"arch": "mlp"}}, "models: the name `cnn` is used twice"),
         ({"ine.models": ["cn"]}, "ine.models: `cn` is unknown. Did you mean `cnn`?"),
-        ({"ste.models": ["cnn"]}, "ste.models: cnn (small-cnn) has no hidden dense layer"),
+        ({"ste.models": ["cnn"]}, "ste: cnn (small-cnn) has no hidden dense layer"),
         ({"datasets.fashion.validation": 0}, "ste.restore_best: needs validation images"),
         ({"models.cnn.arch": "wrn28x10", "models.cnn.args": {"depth": 20}}, "args.depth: should be 6n + 4"),
         ({"models.cnn.weights": "model.pth"}, "pickles"),
         ({"models.cnn.arch": "mine:net"}, "there is no mine.py"),
         ({"own_datasets": {"x": {"path": "nowhere"}}}, "own_datasets.x.path: nowhere does not exist"),
-        ({"transfer": {}}, "transfer.datasets: missing. dvc.yaml reads it"),
+        ({"ste.rates": {"droput": 0.1}}, "ste.rates: `droput` is unknown. Did you mean `dropout`?"),
         ({"models.cnn.crop": 224}, "models.cnn.crop: 224 is larger than the 28 pixels"),
         ({"models.cnn.arch": "timm/resnet18", "models.cnn.args": {"checkpoint_path": "w.pth"}}, "args.checkpoint_path"),
         ({"models.start": {"arch": "mlp", "epoch": 1}}, "models.start.epoch: unknown key"),

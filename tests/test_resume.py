@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from ensemblab.config.methods import METHODS
+from ensemblab.config.numerics import Numerics
 from ensemblab.errors import plain_errors
 from ensemblab.results import files
 from ensemblab.results.folder import read_run
@@ -80,11 +81,11 @@ def test_a_damaged_checkpoint_costs_time_and_no_more(copied, capsys, damaged, re
 
 
 @pytest.mark.parametrize("change", ["spec", "code", "data"])
-def test_a_checkpoint_serves_only_the_same_spec_code_and_inputs(copied, capsys, change):
+def test_a_checkpoint_serves_only_the_same_spec_code_and_inputs(copied, capsys, monkeypatch, change):
     study, plan = copied
     kill_after(study, plan, job_of(plan, "sgd"), 7)
     if change == "code":
-        (study.root / "pipeline/ensemblab/methods/sgd.py").write_text("# edited")
+        monkeypatch.setattr(Numerics, "of", lambda *_: {"loop": "1", "network": "1", "method": "edited"})
     edit_params(
         study, **{"spec": {"models__cnn__lr": 0.04}, "data": {"own_datasets__toy__split_seed": 1}}.get(change, {})
     )

@@ -30,7 +30,7 @@ HOLD = """
 import os, time
 import psutil
 
-if os.environ["DVC_STAGE"].startswith("teacher@sgd_teacher") and not Path("held").exists():
+if os.environ["DVC_STAGE"].startswith("sgd_teacher@") and not Path("held").exists():
     from ensemblab.training.checkpoint import Checkpoints
 
     def save_and_hold(self):
@@ -218,8 +218,8 @@ def test_the_job_of_a_killed_worker_resumes_on_another_with_the_same_result(two_
         finally:
             driver.kill()
     assert driver.returncode == 0, output
-    assert "lost      teacher@sgd_teacher" in output
-    assert "resuming after epoch 2" in (study.state / "logs/teacher@sgd_teacher-toy-cnn-1.log").read_text()
+    assert "lost      sgd_teacher@" in output
+    assert "resuming after epoch 2" in (study.state / "logs/sgd_teacher@toy-cnn-1.log").read_text()
     assert results(study) == results(serial)
     assert curves(study) == {TEACHER: [1, 2, 3], STUDENT: [4, 5]}
     assert run(study, "dvc", "status", "--json").stdout.strip() == "{}"

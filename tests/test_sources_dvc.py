@@ -6,8 +6,8 @@ import shutil
 import pytest
 from PIL import Image
 
-from ensemblab.config.load import read_yaml
 from ensemblab.data.store import read_info
+from ensemblab.plan.load import read_yaml
 from ensemblab.study import Study
 from studies import as_yaml, make_study, run, tiny_params
 

@@ -4,11 +4,11 @@ import os
 
 import pytest
 
-from ensemblab.config.load import load_params, read_yaml
 from ensemblab.config.outputs import Outputs
 from ensemblab.config.specs import DataSpec
 from ensemblab.data.store import read_info
 from ensemblab.errors import UserError
+from ensemblab.plan.load import load_params, read_yaml
 from ensemblab.sources import links, prepare
 from ensemblab.study import Study
 from studies import REPOSITORY, as_yaml, edit_params, make_study, run, tiny_params

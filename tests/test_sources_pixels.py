@@ -10,13 +10,13 @@ import tifffile
 from PIL import Image
 
 from ensemblab.analysis.results import required_array
-from ensemblab.config.load import parse_params
 from ensemblab.config.specs import DataSpec
 from ensemblab.data.about import read_about
 from ensemblab.data.store import read_data
 from ensemblab.errors import UserError
 from ensemblab.inference.export import export_run
 from ensemblab.inference.predict import write_predictions
+from ensemblab.plan.load import parse_params
 from ensemblab.results.folder import read_run
 from ensemblab.sources.images import fit
 from ensemblab.sources.prepare import prepare

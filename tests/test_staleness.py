@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from ensemblab.config.load import load_params
-from ensemblab.config.plan import make_plan
+from ensemblab.plan.load import load_params
+from ensemblab.plan.planner import make_plan
 from ensemblab.runner.staleness import stale_jobs
 from ensemblab.study import Study
 from studies import edit_params, make_study, run, tiny_params, write_npz

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from ensemblab.config.load import read_yaml
+from ensemblab.plan.load import read_yaml
 from ensemblab.study import Study
 from ensemblab.tracking.store import open_store
 from studies import edit_params, make_study, run, tiny_params, write_npz

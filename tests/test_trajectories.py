@@ -3,13 +3,10 @@
 import numpy as np
 import pytest
 
-from ensemblab.config.methods import METHODS
 from ensemblab.results.folder import read_run
-from jobs import every_family, job_of, train_all
+from jobs import TRAINED, every_family, job_of, train_all, with_other_methods
 from recording import recorded, train_every_method, trajectory
 from studies import REPOSITORY, make_study
-
-TRAINED = [method.id for method in METHODS.values() if method.stage]
 
 
 @pytest.fixture(scope="module")
@@ -20,10 +17,13 @@ def runs(tmp_path_factory):
 @pytest.mark.parametrize("method", TRAINED)
 def test_a_method_follows_its_recorded_trajectory(runs, method):
     actual, expected = trajectory(runs[method]), recorded(method)
+    # If only this fails, the code changed and its numbers did not: say so with scripts/list_numerics.py.
+    revisions = actual.pop("revisions"), expected.pop("revisions")
     assert actual["rates"] == pytest.approx(expected["rates"], rel=1e-9)
     # Another CPU's kernels round differently, by about a hundredth of this.
     assert actual["losses"] == pytest.approx(expected["losses"], rel=1e-4)
     assert actual["logits"] == pytest.approx(expected["logits"], abs=2e-4)
+    assert revisions[0] == revisions[1]
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,7 @@ def on_fashion(tmp_path_factory):
     np.savez(folder / "fashion.npz", **arrays)
     params = every_family(folder / "fashion.npz", precision="float32")
     params["models"]["lenet"] |= {"epochs": 6, "lr": 0.03}
-    study = make_study(folder / "study", params)
+    study = make_study(folder / "study", with_other_methods(params))
     return study, train_all(study)
 
 

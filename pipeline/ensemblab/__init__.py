@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from ensemblab import moved
 
-__version__ = "0.1.0"
-__all__ = ["STELinear", "SplitHeads", "build_model", "fold", "ine_loss", "split_classifier", "use_ste"]
+__version__ = "0.2.0"
+__all__ = ["Method", "STELinear", "SplitHeads", "build_model", "fold", "ine_loss", "split_classifier", "use_ste"]
 
 if TYPE_CHECKING:
     from ensemblab.methods.objectives import ine_loss
@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from ensemblab.models.heads import SplitHeads
     from ensemblab.models.ste import STELinear
     from ensemblab.models.surgery import fold, split_classifier, use_ste
+    from ensemblab.training.method import Method
 
 _HOMES = {
+    "Method": "training.method",
     "STELinear": "models.ste",
     "SplitHeads": "models.heads",
     "build_model": "models.build",

@@ -21,6 +21,10 @@ def require_choice(option: str, value: object, *choices: object) -> None:
         raise ValueError(f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
+class Diverged(UserError):
+    """A job's loss is no longer finite."""
+
+
 def warn(message: str) -> None:
     print(f"warning: {without_credentials(message)}", file=sys.stderr, flush=True)
 

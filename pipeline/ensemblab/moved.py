@@ -1,11 +1,14 @@
-"""The names that modules had in earlier releases, which programs may still import them by."""
+"""The names that modules and classes had in earlier releases, which programs may still import them by."""
 
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from importlib.machinery import ModuleSpec
+from pkgutil import resolve_name
 from types import ModuleType
 
 _NOW = {
+    **{f"config.{name}": f"plan.{name}" for name in ("cell", "checks", "load", "params")},
     "execution.pipeline": "runner.dvc_internals",
     "execution.repository": "runner.dvc_internals",
     "execution.sweep_report": "sweeps.report",
@@ -32,6 +35,17 @@ class _Finder:
     def exec_module(self, module: ModuleType) -> None:
         if module.__name__ in MOVED:
             sys.modules[module.__name__] = import_module(MOVED[module.__name__])
+
+
+def names(**homes: str) -> Callable[[str], object]:
+    """A module's `__getattr__`, for the names that have left it. Each home is a dotted name within ensemblab."""
+
+    def find(name: str) -> object:
+        if name not in homes:
+            raise AttributeError(name)
+        return resolve_name(f"ensemblab.{homes[name]}")
+
+    return find
 
 
 def keep_importable() -> None:

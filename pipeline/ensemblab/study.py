@@ -43,6 +43,23 @@ class Study:
         return self.root / "networks"
 
     @property
+    def methods(self) -> Path:
+        return self.root / "methods"
+
+    @property
+    def pin(self) -> Path:
+        return self.root / "ensemblab.lock"
+
+    @property
+    def grids(self) -> Path:
+        return self.root / "stages" / "grids.json"
+
+    @property
+    def upgrade_journal(self) -> Path:
+        """It is there for as long as an upgrade is under way."""
+        return self.state / "upgrade.json"
+
+    @property
     def reports(self) -> Path:
         return self.root / "reports"
 

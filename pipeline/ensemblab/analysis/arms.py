@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from ensemblab.analysis.results import Result
 from ensemblab.analysis.statistics import Spread
-from ensemblab.config.methods import METHODS, MethodInfo
+from ensemblab.config.methods import MethodInfo
 from ensemblab.config.specs import Job, Plan
 
 K = TypeVar("K", bound=Hashable)
@@ -35,11 +35,12 @@ class Arm:
     variant: str
     label: str
     results: tuple[Result, ...]
+    order: int = 0  # its method's place among the tables' rows
 
     @property
     def key(self) -> str:
         """METHOD, or METHOD-VARIANT."""
-        return f"{self.info.id}-{self.variant}" if self.variant else self.info.id
+        return self.results[0].arm
 
     @property
     def name(self) -> str:
@@ -79,22 +80,20 @@ def by_setting(arms: Iterable[Arm]) -> dict[Setting, list[Arm]]:
 
 
 def gather_arms(plan: Plan, results: Sequence[Result]) -> list[Arm]:
-    rows = grouped(results, lambda result: (result.method, result.variant))
-    labels = {row: _label(plan, found) for row, found in rows.items()}
+    labels = {arm: _label(plan, found) for arm, found in grouped(results, lambda result: result.arm).items()}
     arms = []
-    for (dataset, model, method, variant), found in grouped(
-        results, lambda result: (result.dataset, result.model, result.method, result.variant)
-    ).items():
+    for (dataset, model, arm), found in grouped(results, lambda each: (each.dataset, each.model, each.arm)).items():
         setting = Setting(dataset, model, plan.labels[f"dataset/{dataset}"], plan.labels[f"model/{model}"])
-        arms.append(Arm(setting, METHODS[method], variant, labels[method, variant], tuple(found)))
+        order = list(plan.infos).index(found[0].info.id)
+        arms.append(Arm(setting, found[0].info, found[0].variant, labels[arm], tuple(found), order))
     return arms
 
 
 def _label(plan: Plan, results: list[Result]) -> str:
     """One label for a row across all settings. It always owns up to `head_init: teacher`, which the paper lacks."""
-    info, variant = METHODS[results[0].method], results[0].variant
+    info, variant = results[0].info, results[0].variant
     label = f"{info.label}, {plan.labels[f'variant/{info.family}/{variant}']}" if variant else info.label
-    extended = [r for r in results if r.job.ine and r.job.ine.head_init == "teacher"]
+    extended = [r for r in results if r.job.settings.get("head_init") == "teacher"]
     if not extended or "head_init: teacher" in label:
         return label
     settings = dict.fromkeys(f"{result.dataset}/{result.model}" for result in extended)

@@ -38,7 +38,7 @@ class Comparison:
 
 def is_plain_training(arm: Arm) -> bool:
     """Whether this is the arm that all others of its family are compared with."""
-    return arm.key == {"ine": "sgd", "ste": "dropout", "transfer": "l2"}.get(arm.info.family, "plain")
+    return arm.info.plain
 
 
 def compare(

@@ -98,6 +98,8 @@ def _as_in_tables(arm: Arm) -> bool:
 def _paper_setting(arm: Arm) -> tuple[str, str] | None:
     """The source and the architecture, if both are stock and at full size, and the arm uses no extension of ours."""
     data, network, ine = arm.results[0].runs[0].record.data, arm.job.network, arm.job.ine
+    if arm.job.arm:  # only the papers' sections follow their protocols
+        return None
     if data.source not in SOURCES or data.limit is not None or (ine and ine.head_init != "random"):
         return None
     full = SOURCES[data.source].size

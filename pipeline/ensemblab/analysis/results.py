@@ -13,17 +13,15 @@ from numpy.typing import NDArray
 from ensemblab.analysis import metrics
 from ensemblab.analysis.calibration import Outputs, ensemble_equivalent, ensemble_nlls, ensemble_of, scaled_nll
 from ensemblab.analysis.logits import stored, stored_members, unusable, votes
-from ensemblab.config.methods import METHODS, run_name
+from ensemblab.config.methods import MethodInfo
 from ensemblab.config.specs import Job, Plan
-from ensemblab.errors import UserError
+from ensemblab.results.ensembles import Ensemble, ensembles
 from ensemblab.results.folder import Run
-
-INE_PLUS_PLUS, DEEP_ENSEMBLE = "ine_plus_plus", "deep_ensemble"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """The fields before `runs` are the columns of runs.csv, which docs/report.md defines.
+    """The fields before `info` are the columns of runs.csv, which docs/report.md defines.
 
     `runs` are all the runs whose training it took: its own first, then their teachers.
     """
@@ -54,6 +52,9 @@ class Result:
     uid: str
     sources: str = ""
     val_balanced_accuracy: float | None = None
+    arm: str
+    lr: float
+    info: MethodInfo = field(repr=False)
     runs: tuple[Run, ...] = field(repr=False)
     predictions: metrics.Predictions = field(repr=False)
 
@@ -74,26 +75,21 @@ def as_frame(results: Sequence[Result]) -> pd.DataFrame:
 
 def collect_results(plan: Plan, runs: Mapping[str, Run]) -> list[Result]:
     """In the order of the tables: by data set and model, then method, variant and seed."""
-    if unknown := [m for m in plan.methods if not METHODS[m].stage and m not in (INE_PLUS_PLUS, DEEP_ENSEMBLE)]:
-        raise UserError(f"{unknown[0]} has no stage that trains it, and analysis/results.py no rule to derive it.")
     results: list[Result] = []
+    order, pooled = list(plan.infos), ensembles(plan)
     for setting in dict.fromkeys((job.dataset, job.model) for job in plan.jobs):
-        own = [runs[job.name] for job in plan.jobs if (job.dataset, job.model) == setting]
-        found = [_trained(run, runs) for run in own if METHODS[run.record.job.method].compared]
-        if INE_PLUS_PLUS in plan.methods:
-            found += [_with_teacher(result) for result in found if result.method == METHODS[INE_PLUS_PLUS].teacher]
-        if DEEP_ENSEMBLE in plan.methods:
-            found = _with_deep_ensemble(found)
-        results += sorted(found, key=lambda result: _rank(result, found))
+        own = [job for job in plan.jobs if (job.dataset, job.model) == setting and plan.info(job).compared]
+        trained = {job.name: _trained(plan.info(job), runs[job.name], runs) for job in own}
+        found = list(trained.values())
+        for name, ensemble in pooled.items():
+            if ensemble.members[0].job.name in trained and len(ensemble.members) > 1:
+                found = _with_ensemble(found, name, ensemble, trained, runs)
+        variants = list(dict.fromkeys(["", *(result.variant for result in found)]))
+        results += sorted(found, key=lambda result: (order.index(result.info.id), variants.index(result.variant)))
     return results
 
 
-def _rank(result: Result, among: list[Result]) -> tuple[int, int]:
-    first_of_variant = next(index for index, other in enumerate(among) if other.variant == result.variant)
-    return list(METHODS).index(result.method), first_of_variant if result.variant else -1
-
-
-def _trained(run: Run, runs: Mapping[str, Run]) -> Result:
+def _trained(info: MethodInfo, run: Run, runs: Mapping[str, Run]) -> Result:
     job, outcome = run.record.job, run.outcome
     lineage = list(_lineage(run, runs))
     return Result(
@@ -102,6 +98,9 @@ def _trained(run: Run, runs: Mapping[str, Run]) -> Result:
         method=job.method,
         variant=job.variant,
         seed=job.seed,
+        arm=_arm(info, job.variant),
+        lr=job.recipe.lr,
+        info=info,
         **_measure(_outputs(run), votes(stored_members(run, "test_members"))),
         epochs=job.epochs[-1],
         seconds=sum(seconds for _, seconds in lineage),
@@ -126,55 +125,44 @@ def _lineage(run: Run, runs: Mapping[str, Run], until: int | None = None) -> Ite
         yield from _lineage(runs[job.teacher.run], runs, job.teacher.epochs)
 
 
-def _with_teacher(student: Result) -> Result:
-    """INE++: the mean of the probabilities of INE+ and of the SWA average that it started from."""
-    run, teacher = student.runs[:2]
-    return replace(
-        student,
-        **_derived(INE_PLUS_PLUS, [run, teacher], [_outputs(run), _outputs(run, "teacher")]),
-        run=run_name(student.dataset, student.model, INE_PLUS_PLUS, student.variant, student.job.seed),
+def _with_ensemble(
+    results: list[Result], name: str, ensemble: Ensemble, trained: Mapping[str, Result], runs: Mapping[str, Run]
+) -> list[Result]:
+    """Add it. Where it is of all seeds, the rest of its section is measured against ensembles of those."""
+    info, first = ensemble.info, trained[ensemble.members[0].job.name]
+    sources = [runs[member.job.name] for member in ensemble.members]
+    members = [_outputs(runs[run], array) for run, array in (member.scored_in for member in ensemble.members)]
+    method = info.id.removeprefix(f"{info.family}-")
+    result = replace(
+        first,
+        **_measure(ensemble_of(members), votes([member.test for member in members])),
+        info=info,
+        method=method,
+        arm=_arm(info, first.variant),
+        run=name,
+        parameters_inference=sum(source.outcome.parameters_inference for source in sources),
+        networks=len(members),
+        uid=hashlib.sha256(" ".join([method, *(source.record.uid for source in sources)]).encode()).hexdigest()[:32],
+        sources=" ".join(source.record.job.name for source in sources),
     )
-
-
-def _with_deep_ensemble(results: list[Result]) -> list[Result]:
-    """Add the ensemble of all seeds' SGD runs, and measure the rest of its family against ensembles of those."""
-    info = METHODS[DEEP_ENSEMBLE]
-    singles = [result for result in results if result.method == info.teacher]
-    if len(singles) < 2:
-        return results
-    runs = [single.runs[0] for single in singles]
-    networks = [_outputs(run) for run in runs]
-    ensemble = replace(
-        singles[0],
-        **_derived(DEEP_ENSEMBLE, runs, networks),
-        seed=None,
-        epochs=sum(single.epochs for single in singles),
-        seconds=sum(single.seconds for single in singles),
-        parameters_trained=sum(single.parameters_trained for single in singles),
-        precision=_precision(runs),
-        run=f"{singles[0].dataset}/{singles[0].model}/{DEEP_ENSEMBLE}",
-        runs=tuple(runs),
-    )
-    ladder = [fmean(single.nll_scaled for single in singles), *ensemble_nlls(networks), ensemble.nll_scaled]
+    if info.pools != "seeds":
+        return [*results, result]
+    singles = [trained[member.job.name] for member in ensemble.members]
+    totals: dict[str, Any] = {
+        cost: sum(getattr(one, cost) for one in singles) for cost in ("epochs", "seconds", "parameters_trained")
+    }
+    result = replace(result, seed=None, precision=_precision(sources), runs=tuple(sources), **totals)
+    ladder = [fmean(single.nll_scaled for single in singles), *ensemble_nlls(members), result.nll_scaled]
     return [
-        replace(result, ensemble_equivalent=ensemble_equivalent(result.nll_scaled, ladder))
-        if METHODS[result.method].family == info.family
-        else result
-        for result in (*results, ensemble)
+        replace(each, ensemble_equivalent=ensemble_equivalent(each.nll_scaled, ladder))
+        if each.info.family == info.family
+        else each
+        for each in (*results, result)
     ]
 
 
-def _derived(method: str, sources: list[Run], members: list[Outputs]) -> dict[str, Any]:
-    """What averaging the members' probabilities changes in a result."""
-    identity = " ".join([method, *(source.record.uid for source in sources)])
-    return {
-        "method": method,
-        **_measure(ensemble_of(members), votes([member.test for member in members])),
-        "parameters_inference": sum(source.outcome.parameters_inference for source in sources),
-        "networks": len(members),
-        "uid": hashlib.sha256(identity.encode()).hexdigest()[:32],
-        "sources": " ".join(source.record.job.name for source in sources),
-    }
+def _arm(info: MethodInfo, variant: str) -> str:
+    return f"{info.id}-{variant}" if variant else info.id
 
 
 def _measure(outputs: Outputs, votes: metrics.Labels | None) -> dict[str, Any]:

@@ -7,15 +7,15 @@ from typing import Annotated
 
 import typer
 
-from ensemblab import __version__
 from ensemblab.cli import deploy, parallel, studies, tracking
-from ensemblab.cli.own_code import defer_to_study
+from ensemblab.cli.own_code import defer_to_study, version
 from ensemblab.errors import TRACEBACK, plain_errors
 from ensemblab.threads import wait_politely
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(studies.init)
 app.command()(studies.check)
+app.command()(studies.upgrade)
 app.command()(parallel.run)
 app.command()(parallel.sweep)
 app.command()(tracking.ui)
@@ -26,7 +26,7 @@ app.command()(deploy.predict)
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"ensemblab {__version__}")
+        print(version())
         raise typer.Exit
 
 

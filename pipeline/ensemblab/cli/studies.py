@@ -1,4 +1,4 @@
-"""`ensemblab init` and `ensemblab check`."""
+"""`ensemblab init`, `check` and `upgrade`."""
 
 import shlex
 from itertools import groupby
@@ -53,13 +53,22 @@ def check(
     time: Annotated[bool, typer.Option("--time", help="Time a few steps, to estimate hours on this machine.")] = False,
 ) -> None:
     """Validate params.yaml, and list the jobs and which are stale. Trains nothing."""
-    from ensemblab.config.load import load_params
-    from ensemblab.config.plan import make_plan
+    from ensemblab.config.pin import require_pinned
+    from ensemblab.plan.load import load_params
+    from ensemblab.plan.planner import make_plan
+    from ensemblab.plan.trying import try_networks
     from ensemblab.runner.staleness import stale_jobs
     from ensemblab.sweeps.experiments import warn_of_untracked_source
+    from ensemblab.training.device import find_device
 
     study = Study.here()
+    require_pinned(study)
     plan = make_plan(load_params(study), study)
+    try_networks(plan, study)
+    try:
+        find_device()
+    except UserError as error:  # the jobs may run on another machine
+        warn(str(error))
     _warn_of_hidden_data(study, plan)
     warn_of_untracked_source(study)
     names = stale_jobs(study, plan)
@@ -76,6 +85,24 @@ def check(
         print(f"This is a trial: at most {plan.trial.epochs} epochs and {plan.trial.images} images a split.")
     if seconds is not None:
         print(f"About {_duration(sum(seconds.values()))} of training here, and a few seconds to start each job.")
+
+
+def upgrade(
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say which runs it would keep.")] = False,
+    set_aside: Annotated[
+        bool,
+        typer.Option("--set-aside", help="Go on despite edits to the study's copy of the code; keep them in edits/."),
+    ] = False,
+) -> None:
+    """Bring this study to the installed version. It first says which runs it keeps, and which go stale and why."""
+    from ensemblab.studies.upgrade import apply, preview
+
+    study = Study.here()
+    found = preview(study)
+    print(found.describe(), flush=True)
+    if not dry_run:
+        apply(study, found, set_aside)
+        print("Upgraded. `dvc repro` brings the report up to date; then commit the study with `git commit --all`.")
 
 
 def _print_jobs(plan: "Plan", stale: set[str], seconds: dict[str, float] | None) -> None:

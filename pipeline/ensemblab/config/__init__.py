@@ -1,1 +1,1 @@
-"""Typed parameters, and the plan that turns them into one spec for each job."""
+"""What the plan settles and every later stage reads: specs, their keys, and the files that hold them."""

@@ -41,8 +41,9 @@ class Architecture:
     args: Mapping[str, int] = field(default_factory=dict)
     depth_rule: tuple[int, int] = (1, 0)  # a depth is a·n + b, for n blocks in a stage
 
-    def features_with(self, args: Mapping[str, int]) -> int:
-        return self.features * args["width"] // self.args["width"] if "width" in args else self.features
+    def features_with(self, args: Mapping[str, object]) -> int:
+        width = args.get("width")
+        return self.features * width // self.args["width"] if isinstance(width, int) else self.features
 
 
 ARCHITECTURES = {

@@ -1,19 +1,20 @@
-"""The register of methods: what each is called, where it runs, and what it is compared with."""
+"""What the tables need to know of an arm, and the arms of the papers' three sections."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal
 
-Family = Literal["ine", "ste", "transfer"]
-FAMILIES: tuple[Family, ...] = get_args(Family)
+Paper = Literal["ine", "ste", "transfer"]
+Family = Paper | Literal["compare"]
+FAMILIES: tuple[Paper, ...] = ("ine", "ste", "transfer")
 
 
 @dataclass(frozen=True)
 class MethodInfo:
-    """`family` is the section of params.yaml that lists the method's data sets and models.
+    """An arm. `family` is its section of params.yaml, `stage` its group in dvc.yaml, and `code` its method's class.
 
-    `stage` is its group in dvc.yaml and `code` its class under ensemblab.methods; a method without
-    them is derived from other runs by the report. `teacher` is the method whose run it builds on.
-    A `compared` method has a row in the tables: the others only serve as teachers, on a part of the budget.
+    `teacher` is the arm whose run it builds on. An arm that `pools` trains nothing: it averages the probabilities
+    of that arm's seeds, or of each of its runs and their own teacher. A `compared` arm has a row in the tables; the
+    others only serve as teachers, on a part of the budget. A section's `plain` arm is the baseline of all its others.
     """
 
     id: str
@@ -25,22 +26,24 @@ class MethodInfo:
     baselines: tuple[str, ...] = ()
     has_variants: bool = False
     compared: bool = True
+    pools: Literal["seeds", "teacher"] | None = None
+    plain: bool = False
 
 
 _ALL = (
-    MethodInfo("sgd", "SGD", "ine", "teacher", "sgd:Sgd"),
-    MethodInfo("sgd_teacher", "SGD teacher", "ine", "teacher", "sgd:Sgd", compared=False),
-    MethodInfo("ine", "INE", "ine", "ine", "ine:Ine", "sgd_teacher", ("sgd",), has_variants=True),
-    MethodInfo("swa", "SWA", "ine", "teacher", "swa:Swa", baselines=("sgd",)),
-    MethodInfo("ine_plus", "INE+", "ine", "ine_plus", "ine:Ine", "swa", ("swa",), has_variants=True),
+    MethodInfo("sgd", "SGD", "ine", "baseline", "sgd:Sgd", plain=True),
+    MethodInfo("sgd_teacher", "SGD teacher", "ine", "sgd_teacher", "sgd:Sgd", compared=False),
+    MethodInfo("ine", "INE", "ine", "ine", "ine:Ine", "sgd_teacher", ("sgd",), True),
+    MethodInfo("swa", "SWA", "ine", "baseline", "swa:Swa", baselines=("sgd",)),
+    MethodInfo("ine_plus", "INE+", "ine", "ine_plus", "ine:Ine", "swa", ("swa",), True),
     MethodInfo("fge", "FGE", "ine", "fge", "fge:Fge", "sgd_teacher", ("sgd",)),
-    MethodInfo("ine_plus_plus", "INE++", "ine", teacher="ine_plus", baselines=("fge",), has_variants=True),
-    MethodInfo("deep_ensemble", "Deep ensemble", "ine", teacher="sgd"),
-    MethodInfo("dense", "No regularisation", "ste", "ste", "ste:Ste"),
-    MethodInfo("dropout", "Dropout", "ste", "ste", "ste:Ste"),
+    MethodInfo("ine_plus_plus", "INE++", "ine", None, None, "ine_plus", ("fge",), True, pools="teacher"),
+    MethodInfo("deep_ensemble", "Deep ensemble", "ine", teacher="sgd", pools="seeds"),
+    MethodInfo("dense", "No regularisation", "ste", "ste", "ste:Dense"),
+    MethodInfo("dropout", "Dropout", "ste", "ste", "ste:Dropout", plain=True),
     MethodInfo("ste_dropout", "STE (dropout)", "ste", "ste", "ste:Ste", baselines=("dropout",)),
-    MethodInfo("ste_dropconnect", "STE (dropconnect)", "ste", "ste", "ste:Ste", baselines=("dropout",)),
-    MethodInfo("l2", "L²", "transfer", "transfer", "transfer:L2"),
+    MethodInfo("ste_dropconnect", "STE (dropconnect)", "ste", "ste", "ste:SteDropconnect", baselines=("dropout",)),
+    MethodInfo("l2", "L²", "transfer", "transfer", "transfer:L2", plain=True),
     MethodInfo("l2_swa", "L² + SWA", "transfer", "transfer", "transfer:L2Swa", baselines=("l2",)),
     MethodInfo("l2sp", "L²-SP", "transfer", "transfer", "transfer:L2Sp", baselines=("l2",)),
     MethodInfo("l2sp_teacher", "L²-SP teacher", "transfer", "transfer", "transfer:L2Sp", compared=False),
@@ -55,5 +58,12 @@ PLAIN = "plain"
 
 def run_name(dataset: str, model: str, method: str, variant: str, seed: int) -> str:
     """A run's folder under runs/, as dvc.yaml spells it. `variant` is empty for the plain method."""
-    arm = f"{method}-{variant or PLAIN}" if METHODS[method].has_variants else method
+    arm = f"{method}-{variant or PLAIN}" if method in METHODS and METHODS[method].has_variants else method
     return f"{dataset}/{model}/{arm}/seed{seed}"
+
+
+def stage_name(dataset: str, model: str, method: str, variant: str, seed: int) -> str:
+    info = METHODS[method]
+    shares_group = sum(other.stage == info.stage for other in METHODS.values()) > 1
+    values = [method] * shares_group + [dataset, model] + [variant or PLAIN] * info.has_variants + [str(seed)]
+    return f"{info.stage}@{'-'.join(values)}"

@@ -4,6 +4,15 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
+from ensemblab import moved
+
+__getattr__ = moved.names(
+    Distillation="methods.ine.Ine.Settings",
+    Fge="plan.params.FgeSection",
+    SteLayers="methods.ste.Ste.Settings",
+    Penalty="methods.transfer.L2Sp.Settings",
+)
+
 Share = Annotated[float, Field(gt=0, lt=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Positive = Annotated[float, Field(gt=0, le=1e6)]
@@ -39,41 +48,3 @@ class Recipe(Settings):
     batch_size: Annotated[int, Field(ge=2, le=65_536)] = 128
     pad: Annotated[int, Field(ge=0, le=256)] = 4
     flip: bool = True
-
-
-class Distillation(Settings):
-    """INE's heads, and the loss that ties them to the teacher."""
-
-    heads: Annotated[int, Field(ge=1, le=4096)] = 2
-    split: bool = True
-    head_init: Literal["random", "teacher"] = "random"
-    objective: Literal["l2", "kl", "none"] = "l2"
-    noise: Weight = 0.01
-    strength: Weight = 1.0
-    reduction: Literal["mean", "sum"] = "mean"
-    temperature: Positive = 10.0
-    mix: Annotated[float, Field(ge=0, le=1)] = 0.5
-    scale: Positive = 1.0
-
-
-class Fge(Settings):
-    cycle: Annotated[int, Field(ge=2, le=100_000, multiple_of=2)] = 2
-    lr_max: Positive = 1e-2
-    lr_min: Positive = 5e-4
-
-
-class SteLayers(Settings):
-    """What the four arms of the STE comparison share, beside their recipe."""
-
-    members: Annotated[int, Field(ge=1, le=256)] = 8
-    p: Rate = 0.5
-    dropout: Rate = 0.5
-    decay: Weight = 3e-4
-    restore_best: bool = True
-
-
-class Penalty(Settings):
-    """The two coefficients of L²-SP."""
-
-    sp_body: Weight = 0.01
-    sp_head: Weight = 0.01

@@ -4,14 +4,18 @@ A spec holds every setting that can change its stage's output and no other, so D
 the stages that an edit affects.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, JsonValue, model_validator
 
-from ensemblab.config.methods import METHODS, PLAIN, run_name
+from ensemblab import moved
+from ensemblab.config import format1
+from ensemblab.config.methods import METHODS, MethodInfo, run_name, stage_name
 from ensemblab.config.pixels import Fit, Intensity
-from ensemblab.config.settings import Distillation, Fge, Network, Penalty, Precision, Recipe, Settings, SteLayers
+from ensemblab.config.settings import Network, Precision, Recipe, Settings
 
+__getattr__ = moved.names(Averaging="config.format1.Section")
+OWN = "methods."  # how a job's `code` starts if its class is in the study's methods/
 Score = Literal["accuracy", "balanced_accuracy"]
 
 
@@ -30,6 +34,11 @@ class DataSpec(Settings):
     fit: Fit = "crop"
     intensity: Intensity = None
 
+    @property
+    def stages(self) -> list[str]:
+        """Its names in DVC, in order."""
+        return [f"{step}@{self.name}" for step in (("link", "ingest") if self.path else ("download",))]
+
 
 class Teacher(Settings):
     """The run that a job starts from, which of its weights files, and the epochs that they cost."""
@@ -39,21 +48,16 @@ class Teacher(Settings):
     epochs: int
 
 
-class Averaging(Settings):
-    """SWA. Epochs count from 1; the average is saved as it stands at each of `keep`."""
-
-    start: int
-    lr: float
-    keep: list[int] = Field(default_factory=list)
-    evaluate_every: int = 5
-
-
 class Job(Settings):
-    """One training run, by the class that `code` names. `recipe.epochs` are its own, after its teacher's."""
+    """One training run, by the class that `code` names. `recipe.epochs` are its own, after its teacher's.
+
+    `arm` is its name under `compare`. In the papers' sections that is empty, and `method` names the arm.
+    """
 
     method: str
     code: str
     variant: str = ""
+    arm: str = ""
     dataset: str
     model: str
     seed: int
@@ -63,30 +67,37 @@ class Job(Settings):
     precision: Precision = "auto"
     deterministic: bool = False
     teacher: Teacher | None = None
-    swa: Averaging | None = None
-    fge: Fge | None = None
-    ine: Distillation | None = None
-    ste: SteLayers | None = None
-    l2sp: Penalty | None = None
+    settings: dict[str, JsonValue] = Field(default_factory=dict)
+    revisions: dict[str, str] = Field(default_factory=lambda: {"loop": "1", "network": "1", "method": "1"})
 
     @property
     def name(self) -> str:
+        if self.arm:
+            return f"{self.dataset}/{self.model}/{self.arm}/seed{self.seed}"
         return run_name(self.dataset, self.model, self.method, self.variant, self.seed)
 
     @property
     def stage(self) -> str:
         """The job's name in DVC: its group, then its matrix values."""
-        info = METHODS[self.method]
-        shares_group = sum(other.stage == info.stage for other in METHODS.values()) > 1
-        values = [self.method] * shares_group + [self.dataset, self.model]
-        values += [self.variant or PLAIN] * info.has_variants + [str(self.seed)]
-        return f"{info.stage}@{'-'.join(values)}"
+        if self.arm:
+            return f"{'student' if self.teacher else 'train'}@{self.dataset}-{self.model}-{self.arm}-{self.seed}"
+        return stage_name(self.dataset, self.model, self.method, self.variant, self.seed)
 
     @property
     def epochs(self) -> range:
         """The epochs of the budget that this job trains, counted from 1."""
         before = self.teacher.epochs if self.teacher else 0
         return range(before + 1, before + self.recipe.epochs + 1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, job: object) -> object:
+        return format1.migrated(job) if isinstance(job, dict) else job
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in format1.SECTIONS:
+            return super().__getattr__(name)  # type: ignore[misc]
+        return None if self.code.startswith(OWN) else format1.section(name, self.settings, self.recipe.lr)
 
 
 class Trial(Settings):
@@ -99,11 +110,11 @@ class Trial(Settings):
 class Plan(Settings):
     """The whole study. `jobs` are trained; `skipped` are in DVC's grids but left out by `skip`.
 
-    `methods` are the ones to report, the derived ones among them. `labels` maps "dataset/NAME",
-    "model/NAME" and "variant/FAMILY/NAME" to the text that tables show.
+    `methods` are the papers' arms in it, the derived ones among them, and `arms` are those of `compare`, by name.
+    `labels` maps "dataset/NAME", "model/NAME" and "variant/FAMILY/NAME" to the text that tables show.
     """
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     title: str
     seeds: list[int]
     trial: Trial | None
@@ -113,3 +124,13 @@ class Plan(Settings):
     datasets: list[DataSpec]
     jobs: list[Job]
     skipped: list[Job]
+    arms: dict[str, MethodInfo] = Field(default_factory=dict)
+    rate_keys: dict[str, str] = Field(default_factory=dict)  # where in params.yaml each arm's rate is set
+
+    @property
+    def infos(self) -> dict[str, MethodInfo]:
+        """Every arm by its id, in the order of the tables' rows."""
+        return {info.id: info for info in (*(METHODS[name] for name in self.methods), *self.arms.values())}
+
+    def info(self, job: Job) -> MethodInfo:
+        return self.arms[job.arm] if job.arm else METHODS[job.method]

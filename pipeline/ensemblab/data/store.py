@@ -56,6 +56,13 @@ class Data:
     test: Split
 
 
+def blank_data(preprocessing: Preprocessing, classes: list[str]) -> Data:
+    """Two black images for each split: enough to set a method up, where the data it trained on is not at hand."""
+    split = Split(np.zeros((2, *preprocessing.shape), np.uint8), np.zeros(2, np.int64))
+    stored = preprocessing.model_dump(include=set(DataInfo.model_fields))
+    return Data(DataInfo(classes=classes, counts=dict.fromkeys(SPLITS, 2), fingerprint="blank", **stored), *[split] * 3)
+
+
 def array_file(folder: Path, split: str, part: Literal["images", "labels"]) -> Path:
     return folder / "arrays" / f"{split}_{part}.npy"
 

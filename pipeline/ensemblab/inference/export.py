@@ -10,12 +10,13 @@ import numpy as np
 import torch
 
 from ensemblab.analysis.results import required_array
-from ensemblab.config.methods import METHODS, run_name
 from ensemblab.config.plan import read_plan
-from ensemblab.config.specs import Job, Plan
+from ensemblab.config.specs import OWN
 from ensemblab.data.store import read_data
 from ensemblab.errors import UserError
-from ensemblab.inference.predictor import Description, Predictor
+from ensemblab.inference.predictor import Description, Part, Predictor
+from ensemblab.models.members import pool
+from ensemblab.results.ensembles import Member, ensembles
 from ensemblab.results.folder import Run, weights_file
 from ensemblab.results.planned import read_planned
 from ensemblab.study import Study
@@ -27,28 +28,35 @@ def export_run(study: Study, name: str, folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} exists and is not an empty folder. Name a new one.")
     name = name.strip("/").removeprefix("runs/")
-    networks = _networks(study, name)
-    record = networks[0][0].record
-    files = ["model.safetensors"] if len(networks) == 1 else [f"member{k}.safetensors" for k in range(len(networks))]
+    members, runs = _members(study, name)
+    record = runs[members[0].job.name].record
+    sources = [[(m, w) for w in ([m.weights] if m.weights else runs[m.job.name].outcome.networks)] for m in members]
+    flat = [source for group in sources for source in group]
+    files = ["model.safetensors"] if len(flat) == 1 else [f"member{k}.safetensors" for k in range(len(flat))]
+    names = iter(files)
     description = Description(
         run=name,
         network=record.job.network.model_copy(update={"weights": None}),
-        folded_heads=[run.record.job.ine is not None for run, _ in networks],
+        folded_heads=[member.job.ine is not None and weights == "final" for member, weights in flat],
         weights=files,
         classes=record.classes,
         preprocessing=record.preprocessing,
+        parts=[Part(job=group[0][0].job, files={weights: next(names) for _, weights in group}) for group in sources],
     )
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         draft = Path(scratch) / "model"
         draft.mkdir()
         (draft / "model.json").write_bytes(description.model_dump_json(indent=1).encode())
-        for file, (run, weights) in zip(files, networks, strict=True):
-            shutil.copyfile(weights_file(run.folder, weights), draft / file)
-        if ":" in description.network.arch:
-            shutil.copytree(study.networks, draft / "code", ignore=shutil.ignore_patterns("*.safetensors", "__py*__"))
-        predictor = Predictor(description, draft)
-        _check_against_run(study, predictor, *networks[0])
+        for file, (member, weights) in zip(files, flat, strict=True):
+            shutil.copyfile(weights_file(study.run(member.job.name), weights), draft / file)
+        own_method, clutter = record.job.code.startswith(OWN), shutil.ignore_patterns("*.safetensors", "__py*__")
+        if own_method:
+            shutil.copytree(study.methods, draft / "methods", ignore=clutter)
+        if own_method or ":" in description.network.arch:
+            shutil.copytree(study.networks, draft / "code", ignore=clutter)
+        predictor = Predictor(description, draft, study.root)
+        _check_against_runs(study, predictor, members, runs)
         _save_program(predictor, description, draft / "model.pt2")
         _save_mlflow_model(description, draft)
         for path in draft.iterdir():
@@ -56,45 +64,33 @@ def export_run(study: Study, name: str, folder: Path) -> None:
             path.rename(folder / path.name)
 
 
-def _networks(study: Study, name: str) -> list[tuple[Run, str]]:
-    """The weights whose probabilities the result averages, each with the run that holds it."""
+def _members(study: Study, name: str) -> tuple[list[Member], dict[str, Run]]:
+    """Those whose probabilities the result averages, and the runs behind them."""
     plan = read_plan(study)
-    results = _results(plan)
+    results = {job.name: [Member.whole(job)] for job in plan.jobs}
+    results |= {name: ensemble.members for name, ensemble in ensembles(plan).items()}
     if name not in results:
         nearest = get_close_matches(name, results, n=3, cutoff=0)
         raise UserError(f"This study has no run `{name}`. The nearest are: {', '.join(nearest)}.")
-    jobs = results[name]
+    jobs = [member.job for member in results[name]]
     teachers = {job.teacher.run for job in jobs if job.teacher}
     needed = [job for job in plan.jobs if job in jobs or job.name in teachers]
-    runs = read_planned(study, plan.model_copy(update={"jobs": needed}))
-    networks = [(runs[job.name], weights) for job in jobs for weights in runs[job.name].outcome.networks]
-    if (teacher := jobs[0].teacher) and name != jobs[0].name:  # INE++ is INE+ with its teacher
-        networks.append((runs[teacher.run], teacher.weights))
-    return networks
-
-
-def _results(plan: Plan) -> dict[str, list[Job]]:
-    """Each name that `export` takes, with the jobs behind it."""
-    results = {job.name: [job] for job in plan.jobs}
-    for job in plan.jobs:
-        if job.method == METHODS["ine_plus_plus"].teacher:
-            results[run_name(job.dataset, job.model, "ine_plus_plus", job.variant, job.seed)] = [job]
-        if job.method == METHODS["deep_ensemble"].teacher:
-            results.setdefault(f"{job.dataset}/{job.model}/deep_ensemble", []).append(job)
-    return results
+    return results[name], read_planned(study, plan.model_copy(update={"jobs": needed}))
 
 
 @torch.no_grad()
-def _check_against_run(study: Study, predictor: Predictor, run: Run, weights: str) -> None:
+def _check_against_runs(study: Study, predictor: Predictor, members: list[Member], runs: dict[str, Run]) -> None:
     """Weights still load after many an edit to a network's code, but they are then another model."""
-    saved = required_array(run, "test_logits") if weights == "final" else required_array(run, "test_members")[0]
-    images = torch.tensor(read_data(study.data(run.record.job.dataset)).test.images[:8])
-    logits = predictor.networks[0](predictor.inputs(images)).numpy()
-    if not np.allclose(logits, saved[:8], atol=1e-3 * max(1, np.abs(saved[:8]).max())):
-        raise UserError(
-            f"{run.record.job.name} no longer gives the logits that it was scored on: the code of "
-            f"{run.record.job.network.arch} has changed since it trained. Undo that, or run `dvc repro`."
-        )
+    images = predictor.inputs(torch.tensor(read_data(study.data(members[0].job.dataset)).test.images[:8]))
+    for member, network in zip(members, predictor.networks, strict=True):
+        run, array = member.scored_in
+        saved = required_array(runs[run], f"test_{array}")[:8]
+        if not np.allclose(pool(network(images)).numpy(), saved, atol=1e-3 * max(1, np.abs(saved).max())):
+            raise UserError(
+                f"{member.job.name} no longer gives the logits that it was scored on: the code of "
+                f"{member.job.network.arch} or of its method has changed since it trained, or its predictor "
+                "depends on more than its saved weights. Undo that, or run `dvc repro`."
+            )
 
 
 def _save_program(predictor: Predictor, description: Description, path: Path) -> None:

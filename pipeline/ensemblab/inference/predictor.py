@@ -1,43 +1,62 @@
-"""An exported model: its description, and the module that takes stored images to logits."""
+"""A result's predictor, rebuilt from its weights by its methods: the module that takes stored images to logits."""
 
-import math
 from pathlib import Path
 from typing import Literal
 
 import torch
 from pydantic import BaseModel
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ensemblab.config.settings import Network
+from ensemblab.config.specs import Job
 from ensemblab.data.preprocessing import Preprocessing
+from ensemblab.data.store import blank_data
 from ensemblab.data.transforms import Transform
 from ensemblab.errors import UserError
+from ensemblab.methods import method_class
 from ensemblab.models.build import build_network
+from ensemblab.models.members import pool
 from ensemblab.models.surgery import shape_as_folded
+from ensemblab.training.device import Runtime
+from ensemblab.training.shelf import Shelf
+from ensemblab.training.workbench import Workbench
+
+
+class Part(BaseModel, frozen=True):
+    """One job's share of a predictor. `files` has a file for each name that the job gave its weights."""
+
+    job: Job
+    files: dict[str, str]
 
 
 class Description(BaseModel, frozen=True):
-    """model.json. `weights` has a file for each network; `folded_heads` says that INE replaced the classifier."""
+    """model.json. Format 1 has no `parts`: each of `weights` is the plain network, but for its `folded_heads`."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     run: str
     network: Network
     folded_heads: list[bool]
     weights: list[str]
     classes: list[str]
     preprocessing: Preprocessing
+    parts: list[Part] = []
 
 
 class Predictor(nn.Module):
-    """uint8 (batch, height, width, channels) to float32 logits. Several networks' probabilities are averaged."""
+    """uint8 (batch, height, width, channels) to float32 logits. The probabilities of `networks` are averaged.
 
-    def __init__(self, description: Description, folder: Path) -> None:
+    The description's files are in `folder`. `study` holds the user's methods/ and networks/; an export has copies.
+    """
+
+    def __init__(self, description: Description, folder: Path, study: Path | None = None) -> None:
         super().__init__()
         self.transform = Transform(description.preprocessing)
-        parts = zip(description.weights, description.folded_heads, strict=True)
-        self.networks = nn.ModuleList(_load(description, folder, file, folded) for file, folded in parts)
+        networks, methods = (study / "networks", study) if study else (folder / "code", folder)
+        if description.parts:
+            found = [_rebuild(description, part, folder, networks, methods) for part in description.parts]
+        else:
+            found = [_plain(description, index, folder, networks) for index in range(len(description.weights))]
+        self.networks = nn.ModuleList(found)
         self.eval()
 
     def inputs(self, images: Tensor) -> Tensor:
@@ -46,10 +65,8 @@ class Predictor(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         inputs = self.inputs(images)
-        logits: list[Tensor] = [network(inputs) for network in self.networks]
-        if len(logits) == 1:
-            return logits[0]
-        return torch.stack(logits).log_softmax(-1).logsumexp(0) - math.log(len(logits))
+        logits = [pool(network(inputs)) for network in self.networks]
+        return logits[0] if len(logits) == 1 else pool(torch.stack(logits))
 
 
 def read_description(folder: Path) -> Description:
@@ -59,13 +76,19 @@ def read_description(folder: Path) -> Description:
         raise UserError(f"{folder} has no readable model.json. Make one with `ensemblab export RUN DIR`.") from error
 
 
-def _load(description: Description, folder: Path, file: str, folded: bool) -> nn.Module:
+def _rebuild(description: Description, part: Part, folder: Path, networks: Path, methods: Path) -> nn.Module:
+    """The method is set up as for training, so whatever it did to the network it does again."""
+    job = part.job.model_copy(update={"network": part.job.network.model_copy(update={"weights": None})})
+    data = blank_data(description.preprocessing, description.classes)
+    with torch.random.fork_rng([]):
+        bench = Workbench(job, data, Runtime(torch.device("cpu"), "float32"), Shelf(folder, part.files), networks)
+        predictor = method_class(job, methods)(bench).predictor(list(part.files))
+    return predictor.to(memory_format=torch.contiguous_format)
+
+
+def _plain(description: Description, index: int, folder: Path, networks: Path) -> nn.Module:
     shape = description.preprocessing
-    network = build_network(description.network, len(description.classes), shape.channels, shape.size, folder / "code")
-    if folded:
+    network = build_network(description.network, len(description.classes), shape.channels, shape.size, networks)
+    if description.folded_heads[index]:
         shape_as_folded(network)
-    try:
-        network.load_state_dict(load_file(folder / file))
-    except (SafetensorError, RuntimeError) as error:
-        raise UserError(f"{file} is damaged, or no longer fits {description.network.arch}: {error}") from error
-    return network
+    return Shelf(folder, {"final": description.weights[index]}).load("final", network)

@@ -1,28 +1,50 @@
 """Fast geometric ensembling (Garipov et al., 2018): p = the mean of the probabilities of one network a cycle."""
 
-import torch
-from torch import Tensor
+import copy
+from collections.abc import Iterator
+from typing import Annotated
 
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from ensemblab.config.settings import Positive
+from ensemblab.config.specs import Job
+from ensemblab.models.members import Members
 from ensemblab.results.record import Row
-from ensemblab.results.scores import mean_of_probabilities
-from ensemblab.training.method import Method, Result, count_parameters, required
+from ensemblab.training.method import Delivery, Fault, Method
 from ensemblab.training.metrics import accuracy, scores
 from ensemblab.training.schedules import triangle
 from ensemblab.training.workbench import Workbench
 
 
 class Fge(Method):
+    """The rate goes from the recipe's down to `lr_min`, by default a twentieth of it, and back."""
+
+    id = "fge"
+    label = "FGE"
+    starts_from = "plain"
+
+    class Settings(Method.Settings):
+        cycle: Annotated[int, Field(ge=2, le=100_000, multiple_of=2)] = 2
+        lr_min: Positive | None = None
+
+    @classmethod
+    def check(cls, job: Job, settings: Settings, *_: object) -> Iterator[Fault]:
+        if (epochs := job.recipe.epochs) < settings.cycle // 2:
+            yield "cycle", f"{job.model} on {job.dataset} has {epochs} epochs after its teacher, less than half a cycle"
+
     def __init__(self, bench: Workbench) -> None:
         super().__init__(bench)
-        self.fge = required(bench.job.fge)
+        cycle = self.settings.cycle
         # A member is taken at the lowest rate, which an even cycle reaches at the end of an epoch.
-        self.members = {epoch: f"epoch{epoch}" for epoch in bench.job.epochs[self.fge.cycle // 2 - 1 :: self.fge.cycle]}
-        shape = (len(bench.heldout_labels), len(bench.data.info.classes))
-        self.votes: Tensor = torch.zeros(shape, device=bench.runtime.device)
+        self.members = {epoch: f"epoch{epoch}" for epoch in bench.job.epochs[cycle // 2 - 1 :: cycle]}
+        self.votes: Tensor = torch.zeros(len(bench.heldout_labels), self.classes, device=bench.runtime.device)
         self.state.register_buffer("votes", self.votes)
 
     def rate(self, step: int) -> float:
-        return triangle(step / (self.fge.cycle * self.bench.steps_per_epoch), self.fge.lr_max, self.fge.lr_min)
+        cycles = step / (self.settings.cycle * self.bench.steps_per_epoch)
+        return triangle(cycles, self.recipe.lr, self.settings.lr_min or self.recipe.lr / 20)
 
     def evaluate(self, epoch: int) -> Row:
         logits, labels = self.bench.heldout_logits(self.model), self.bench.heldout_labels
@@ -33,11 +55,8 @@ class Fge(Method):
             row["ensemble_accuracy"] = accuracy(self.votes, labels)
         return row
 
-    def finish(self) -> Result:
-        names = list(self.members.values())
-        each = [self.bench.final_logits(self.bench.shelf.load(name, self.model)) for name in names]
-        result = Result(names, len(names) * count_parameters(self.model))
-        for split in self.bench.scored:
-            members = result.arrays[f"{split}_members"] = torch.stack([logits[f"{split}_logits"] for logits in each])
-            result.arrays[f"{split}_logits"] = torch.from_numpy(mean_of_probabilities(members.numpy()))
-        return result
+    def finish(self) -> Delivery:
+        return self.score(list(self.members.values()))
+
+    def predictor(self, names: list[str]) -> nn.Module:
+        return Members(self.bench.shelf.load(name, copy.deepcopy(self.model)) for name in names)  # even of one

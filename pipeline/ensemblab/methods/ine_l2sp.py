@@ -4,29 +4,38 @@ import torch
 from torch import Tensor, nn
 
 from ensemblab.methods.ine import Ine
-from ensemblab.methods.transfer import StartingPoint
+from ensemblab.methods.transfer import L2Sp, StartingPoint
 from ensemblab.models.heads import SplitHeads
 from ensemblab.models.surgery import classifier_name
-from ensemblab.training.method import Result, required
+from ensemblab.training.method import Delivery
 from ensemblab.training.workbench import Workbench
 
 MAPPED_IMAGES = 6
 
 
 class IneL2Sp(Ine):
+    id = "ine_l2sp"
+    label = "INE (L²-SP)"
+    starts_from = "l2sp"
+    baselines = ("l2", "l2sp")
+    recipe_defaults = L2Sp.recipe_defaults
+
+    class Settings(Ine.Settings, L2Sp.Settings):
+        pass
+
     def __init__(self, bench: Workbench) -> None:
         super().__init__(bench)
         self.heads, *self.others = splits = [part for part in self.model.modules() if isinstance(part, SplitHeads)]
-        self.penalty = StartingPoint(self.model, nn.ModuleList(splits), required(bench.job.l2sp))
+        self.penalty = StartingPoint(self.model, nn.ModuleList(splits), self.settings)
 
     def loss(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         loss, logits = super().loss(images, labels)
         return loss + self.penalty(), logits
 
-    def finish(self) -> Result:
-        result = super().finish()
-        result.arrays |= self._activation_maps()
-        return result
+    def finish(self) -> Delivery:
+        delivery = super().finish()
+        delivery.arrays |= self._activation_maps()
+        return delivery
 
     @torch.no_grad()
     def _activation_maps(self) -> dict[str, Tensor]:

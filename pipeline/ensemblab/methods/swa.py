@@ -1,51 +1,66 @@
 """Stochastic weight averaging (Izmailov et al., 2018): w = the mean of the weights at the ends of epochs start..B."""
 
-import torch
-from torch import nn
-from torch.optim.swa_utils import AveragedModel, update_bn
+from collections.abc import Iterator
+from typing import Literal
 
+from pydantic import Field
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
+
+from ensemblab.config.settings import Epochs, Positive
+from ensemblab.config.specs import Job
 from ensemblab.results.record import Row
-from ensemblab.training.method import Method, Result, required
+from ensemblab.training.method import Delivery, Fault, Method
 from ensemblab.training.metrics import scores
-from ensemblab.training.randomness import generator, reseed
 from ensemblab.training.schedules import plateau_decay
 from ensemblab.training.workbench import Workbench
 
 
 class Swa(Method):
+    """By default it averages from after half the budget, at half the rate. The average is saved at each of `keep`."""
+
+    id = "swa"
+    label = "SWA"
+
+    class Settings(Method.Settings):
+        start: Epochs | Literal["auto"] = "auto"
+        swa_lr: Positive | None = None
+        keep: list[int] = Field(default_factory=list)
+        evaluate_every: Epochs = 5
+
+    @classmethod
+    def check(cls, job: Job, settings: Settings, *_: object) -> Iterator[Fault]:
+        if settings.start != "auto" and settings.start > job.epochs[-1]:
+            yield "start", f"epoch {settings.start} is after the last of {job.model} on {job.dataset}, {job.epochs[-1]}"
+
     def __init__(self, bench: Workbench) -> None:
         super().__init__(bench)
-        self.swa = required(bench.job.swa)
+        epochs, start = bench.job.epochs, self.settings.start
+        self.start: int = epochs[len(epochs) // 2] if start == "auto" else start
+        self.swa_lr: float = self.settings.swa_lr or self.recipe.lr / 2
         self.state["average"] = self.average = AveragedModel(self.model)
-        self.steps_before = (self.swa.start - 1) * bench.steps_per_epoch
+        self.steps_before = (self.start - epochs.start) * bench.steps_per_epoch
         self.has_batchnorm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in self.model.modules())
 
     def rate(self, step: int) -> float:
         if step >= self.steps_before:
-            return self.swa.lr
-        return plateau_decay(step / self.steps_before, self.recipe.lr, self.swa.lr)
+            return self.swa_lr
+        return plateau_decay(step / self.steps_before, self.recipe.lr, self.swa_lr)
 
     def end_epoch(self, epoch: int) -> None:
-        if epoch >= self.swa.start:
+        if epoch >= self.start:
             self.average.update_parameters(self.model)
 
     def evaluate(self, epoch: int) -> Row:
-        row = super().evaluate(epoch)
+        row, kept = super().evaluate(epoch), epoch in self.settings.keep
         # With BatchNorm, each look at the average costs a pass over the training set.
-        looked_at = not self.has_batchnorm or (epoch - self.swa.start) % self.swa.evaluate_every == 0
-        if epoch >= self.swa.start and (looked_at or epoch in self.swa.keep or epoch == self.recipe.epochs):
-            self._refresh_batchnorm(epoch)
+        looked_at = not self.has_batchnorm or (epoch - self.start) % self.settings.evaluate_every == 0
+        if epoch >= self.start and (looked_at or kept or epoch == self.bench.job.epochs[-1]):
+            self.bench.refresh_batchnorm(self.average.module, epoch)
             row |= scores("average", self.bench.heldout_logits(self.average.module), self.bench.heldout_labels)
-        if epoch in self.swa.keep:
+        if kept:
             self.bench.shelf.put(f"epoch{epoch}", self.average.module)
         return row
 
-    def finish(self) -> Result:
+    def finish(self) -> Delivery:
         return self.deliver(self.average.module)
-
-    @torch.no_grad()
-    def _refresh_batchnorm(self, epoch: int) -> None:
-        seed = self.bench.job.seed
-        reseed(seed, "batchnorm noise", epoch)
-        with self.bench.runtime.autocast():
-            update_bn(self.bench.feeds["train"].shuffled(generator(seed, "batchnorm", epoch)), self.average.module)

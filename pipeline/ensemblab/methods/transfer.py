@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from ensemblab.config.settings import Penalty
+from ensemblab.config.settings import Weight
 from ensemblab.methods.swa import Swa
 from ensemblab.models.classifier import classifier_names
-from ensemblab.training.method import Method, required
+from ensemblab.training.method import Method
 from ensemblab.training.schedules import step_decay
 from ensemblab.training.workbench import Workbench
 
@@ -14,7 +14,7 @@ from ensemblab.training.workbench import Workbench
 class StartingPoint:
     """(a/2) ‖w - w⁰‖² + (b/2) ‖head‖², with w the body's convolution and linear weights, and w⁰ what they are now."""
 
-    def __init__(self, model: nn.Module, head: nn.Module, penalty: Penalty) -> None:
+    def __init__(self, model: nn.Module, head: nn.Module, penalty: "L2Sp.Settings") -> None:
         in_head = set(head.modules())
         layers = [m for m in model.modules() if isinstance(m, (nn.Conv2d, nn.Linear)) and m not in in_head]
         self.body = [(layer.weight, layer.weight.detach().clone()) for layer in layers]
@@ -28,20 +28,36 @@ class StartingPoint:
 class L2(Method):
     """Ordinary fine-tuning, with the optimiser's weight decay."""
 
+    id = "l2"
+    label = "L²"
+
     def rate(self, step: int) -> float:
         return step_decay(step, self.steps, self.recipe.lr)
 
 
 class L2Swa(Swa):
+    id = "l2_swa"
+    label = "L² + SWA"
+    baselines = ("l2",)
+
     def rate(self, step: int) -> float:
-        return self.recipe.lr if step < self.steps_before else self.swa.lr
+        return self.recipe.lr if step < self.steps_before else self.swa_lr
 
 
 class L2Sp(L2):
+    id = "l2sp"
+    label = "L²-SP"
+    baselines = ("l2",)
+    recipe_defaults = {"weight_decay": 0.0}  # noqa: RUF012
+
+    class Settings(Method.Settings):
+        sp_body: Weight = 0.01
+        sp_head: Weight = 0.01
+
     def __init__(self, bench: Workbench) -> None:
         super().__init__(bench)
         head = nn.ModuleList(map(self.model.get_submodule, classifier_names(self.model)))
-        self.penalty = StartingPoint(self.model, head, required(bench.job.l2sp))
+        self.penalty = StartingPoint(self.model, head, self.settings)
 
     def loss(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         loss, logits = super().loss(images, labels)

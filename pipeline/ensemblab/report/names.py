@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from ensemblab.analysis.arms import Arm
 from ensemblab.analysis.comparisons import is_plain_training
 
-_SUBTITLES = {"ste": "STE layers", "transfer": "transfer learning"}
+_SUBTITLES = {"ste": "STE layers", "transfer": "transfer learning", "compare": "the arms of compare"}
 
 
 def spoken(arm: Arm) -> str:
@@ -22,6 +22,7 @@ def is_fine_tuning(arm: Arm) -> bool:
     return arm.info.family == "transfer" and is_plain_training(arm)
 
 
-def for_family(family: str, name: str, title: str) -> tuple[str, str]:
-    """The file's name and the title. INE's are the plain ones."""
-    return (name, title) if family == "ine" else (f"{family}_{name}", f"{title}, {_SUBTITLES[family]}")
+def for_family(family: str, name: str, title: str, families: Iterable[str] = ()) -> tuple[str, str]:
+    """The file's name and the title. The plain ones are INE's or, among `families` without it, those of `compare`."""
+    plain = family == "ine" or (family == "compare" and "ine" not in families)
+    return (name, title) if plain else (f"{family}_{name}", f"{title}, {_SUBTITLES[family]}")

@@ -6,11 +6,9 @@ from dataclasses import dataclass, field
 from ensemblab.analysis.arms import Arm, grouped
 from ensemblab.analysis.doubts import Doubt
 from ensemblab.analysis.findings import Findings
-from ensemblab.config.methods import METHODS
 from ensemblab.config.specs import Plan
 from ensemblab.data.about import About, about_file, read_about
 from ensemblab.results.folder import Run
-from ensemblab.results.planned import code_digest
 from ensemblab.study import Study
 
 DEMONSTRATION = "A study on the Fashion-MNIST sample demonstrates the pipeline, and is no evidence about the methods."
@@ -34,6 +32,11 @@ class Caveats:
         notes = self.scope(arms)
         if len(precisions := _distinct(run.record.environment.precision for run in runs.values())) > 1:
             notes.append(f"Mixed precisions: these runs trained in {' and '.join(precisions)}. runs.csv says which.")
+        if len(versions := _distinct(run.record.environment.versions.get("torch", "?") for run in runs.values())) > 1:
+            notes.append(f"Mixed versions of torch: these runs trained with {' and '.join(versions)}.")
+        loops = _distinct(run.record.job.revisions["loop"] for run in runs.values())
+        if len(loops) > 1 or any(len({str(result.job.revisions) for result in arm.results}) > 1 for arm in arms):
+            notes.append("Mixed numerics: these runs trained with different revisions of the code. See each run.json.")
         if timed and len(machines := _distinct(map(machine, runs.values()))) > 1:
             notes.append(f"Mixed devices, so times are not comparable: {'; '.join(machines)}.")
         if changed := [name for name in runs if name in self.outdated]:
@@ -81,13 +84,8 @@ class Caveats:
 def find_caveats(study: Study, findings: Findings) -> Caveats:
     folders = {job.dataset: study.data(job.dataset) for job in findings.plan.jobs}
     abouts = {name: read_about(folder) for name, folder in folders.items() if about_file(folder).is_file()}
-    one_for_each_stage = {METHODS[job.method].stage: job.method for job in findings.plan.jobs}
-    digests = {stage: _current_code(study, method) for stage, method in one_for_each_stage.items()}
-    outdated = frozenset(
-        name
-        for name, run in findings.runs.items()
-        if digests[METHODS[run.record.job.method].stage] not in (None, run.record.inputs.code)
-    )
+    planned = {job.name: job.revisions for job in findings.plan.jobs}
+    outdated = frozenset(name for name, run in findings.runs.items() if run.record.job.revisions != planned[name])
     return Caveats(findings.plan, abouts, outdated)
 
 
@@ -98,14 +96,6 @@ def machine(run: Run) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def _current_code(study: Study, method: str) -> str | None:
-    """None for results that came without their dvc.yaml or pipeline/."""
-    try:
-        return code_digest(study, method)
-    except (FileNotFoundError, KeyError):
-        return None
 
 
 def _distinct(values: Iterable[str]) -> list[str]:

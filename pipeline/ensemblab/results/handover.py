@@ -5,7 +5,6 @@ bookkeeping, the next `dvc repro` would throw hours of finished work away.
 """
 
 import os
-import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -17,12 +16,8 @@ from ensemblab.study import Study
 
 
 class Receipt(BaseModel):
-    """`locked` is what dvc.lock said of the run's folder at the time. Recording the new run changes it."""
-
     root: Path
     stage: str
-    run: str
-    locked: str | None
 
 
 def hold(study: Study, key: str, run: str, stage: str) -> None:
@@ -30,42 +25,34 @@ def hold(study: Study, key: str, run: str, stage: str) -> None:
     held = study.state / "finished" / key
     shutil.rmtree(held, ignore_errors=True)
     shutil.copytree(study.run(run), held / "run", copy_function=_link_or_copy)
-    receipt = Receipt(root=study.root, stage=stage, run=run, locked=_locked(study.root, run))
     with atomic(held / "receipt.json") as path:
-        path.write_bytes(receipt.model_dump_json().encode())
+        path.write_bytes(Receipt(root=study.root, stage=stage).model_dump_json().encode())
+
+
+def kept_folder(study: Study, key: str) -> Path:
+    """Where an upgrade leaves links to a run in DVC's cache, which DVC knows only by its earlier stage."""
+    return study.state / "kept" / key
 
 
 def reclaim(study: Study, key: str, run: str) -> bool:
-    """Put back the run that is held under `key`, if DVC has yet to record it."""
-    release(study)
+    """Put back the run that is held or kept under `key`, if there is one."""
     held = study.state / "finished" / key
-    if not (held / "receipt.json").exists():
+    source = held / "run" if (held / "receipt.json").exists() else kept_folder(study, key)
+    if not (source / "run.json").exists() or not all(path.exists() for path in source.rglob("*")):
         return False
     shutil.rmtree(study.run(run), ignore_errors=True)
-    shutil.copytree(held / "run", study.run(run))
+    shutil.copytree(source, study.run(run), copy_function=shutil.copyfile)
     return True
 
 
 def release(study: Study, stage: str | None = None) -> None:
-    """Drop the runs that dvc.lock now records, and that of `stage`, which the caller has just dealt with."""
+    """Drop what is held for a stage that DVC has recorded; with None, for all of the study's."""
     for path in study.state.glob("finished/*/receipt.json"):
-        with suppress(FileNotFoundError):  # another job is doing the same
+        with suppress(FileNotFoundError):  # another process is doing the same
             receipt = Receipt.model_validate_json(path.read_bytes())
-            if (
-                (receipt.root, receipt.stage) == (study.root, stage)
-                or not receipt.root.exists()
-                or _locked(receipt.root, receipt.run) not in (receipt.locked, None)
-            ):
+            if (receipt.root == study.root and stage in (None, receipt.stage)) or not receipt.root.exists():
                 path.unlink()
                 shutil.rmtree(path.parent, ignore_errors=True)
-
-
-def _locked(root: Path, run: str) -> str | None:
-    """By pattern, because parsing a large study's dvc.lock takes seconds."""
-    lock = root / "dvc.lock"
-    text = lock.read_text(encoding="utf-8") if lock.exists() else ""
-    found = re.search(rf"path:\s+runs/{re.escape(run)}\s+hash: md5\s+md5: (\S+)", text)
-    return found[1] if found else None
 
 
 def _link_or_copy(source: str, target: str) -> None:

@@ -1,11 +1,6 @@
 """The runs that a plan calls for, and whether they are still the runs of that plan."""
 
-import hashlib
-
-from ruamel.yaml import YAML
-
-from ensemblab.config.methods import METHODS
-from ensemblab.config.own_networks import python_files
+from ensemblab.config.keys import same_settings
 from ensemblab.config.specs import Job, Plan
 from ensemblab.data.store import read_info
 from ensemblab.errors import UserError
@@ -28,7 +23,7 @@ def _fault(job: Job, runs: dict[str, Run], data: str) -> str | None:
     if job.name not in runs:
         return "not trained"
     record = runs[job.name].record
-    if record.job != job:
+    if not same_settings(record.job, job):
         return "trained with other settings"
     if record.inputs.data != data:
         return "trained on other data"
@@ -36,15 +31,3 @@ def _fault(job: Job, runs: dict[str, Run], data: str) -> str | None:
     if job.teacher and teacher and teacher.outcome.weights.get(job.teacher.weights) != record.inputs.teacher:
         return "trained from another teacher"
     return None
-
-
-def code_digest(study: Study, method: str) -> str:
-    """A digest of the source that dvc.yaml lists for the method's stage."""
-    stages = YAML(typ="safe").load(study.root / "dvc.yaml")["stages"]
-    digest = hashlib.sha256()
-    for dependency in stages[METHODS[method].stage]["deps"]:
-        if dependency.startswith(("pipeline/", "stages/")):
-            path = study.root / dependency
-            for file in python_files(path) if path.is_dir() else [path]:
-                digest.update(file.read_bytes())
-    return digest.hexdigest()

@@ -7,14 +7,14 @@ from pydantic import BaseModel, Field
 from ensemblab.config.specs import DataSpec, Job
 from ensemblab.data.preprocessing import Preprocessing
 
-FORMAT = 1
+FORMAT = 2
 
 Status = Literal["running", "finished", "failed", "killed"]
 Row = dict[str, float]  # one epoch's metrics, `epoch` among them
 
 
 class Inputs(BaseModel, frozen=True):
-    """Digests of the prepared data, the teacher's weights file and the stage's source."""
+    """Digests of the prepared data, the teacher's weights file and all of ensemblab's source."""
 
     data: str
     teacher: str | None = None

@@ -39,7 +39,7 @@ class CommandPipeline:
         """`dvc repro` has written it."""
 
     def check_out(self) -> None:
-        _dvc(self.study, "checkout", "--force", "--allow-missing")
+        dvc(self.study, "checkout", "--force", "--allow-missing")
 
     def kept_in_git(self) -> list[str]:
         return [self.study.reports.name]
@@ -49,14 +49,14 @@ class CommandPipeline:
 def open_pipeline(study: Study, sharing: Sharing | None = None) -> Iterator[CommandPipeline]:
     if sharing:
         for setting in (("core.no_scm", "true"), ("cache.dir", sharing.cache), ("cache.type", LINKS)):
-            _dvc(study, "config", "--local", *setting)
+            dvc(study, "config", "--local", *setting)
     yield CommandPipeline(study)
 
 
 def sharing_of(study: Study) -> tuple[Sharing, list[str]]:
     added = [change for name, changes in _status(study).items() if name.endswith(".dvc") for change in changes]
     outs = [out for change in added if isinstance(change, dict) for out in change.get("changed outs", {}).items()]
-    return Sharing(_dvc(study, "cache", "dir").strip(), ""), [path for path, state in outs if state == "modified"]
+    return Sharing(dvc(study, "cache", "dir").strip(), ""), [path for path, state in outs if state == "modified"]
 
 
 def spared_stages(study: Study, jobs: Sequence[Job], specs: dict[Path, bytes]) -> set[str]:
@@ -68,7 +68,7 @@ def spared_stages(study: Study, jobs: Sequence[Job], specs: dict[Path, bytes]) -
     return reads.keys() - _downstream(changed, reads)
 
 
-def _dvc(study: Study, *arguments: str) -> str:
+def dvc(study: Study, *arguments: str) -> str:
     require_dvc_folder(study.root)
     command = [sys.executable, "-P", "-m", "dvc", *arguments]
     done = subprocess.run(command, cwd=study.root, capture_output=True, text=True, start_new_session=True, check=False)
@@ -78,12 +78,12 @@ def _dvc(study: Study, *arguments: str) -> str:
 
 
 def _status(study: Study) -> dict[str, list[Any]]:
-    return dict(json.loads(_dvc(study, "status", "--json")))
+    return dict(json.loads(dvc(study, "status", "--json")))
 
 
 def _graph(study: Study) -> dict[str, set[str]]:
     reads: dict[str, set[str]] = {}
-    for source, name in re.findall(r'(?m)^\s*(?:"(.+)" -> )?"(.+?)";?$', _dvc(study, "dag", "--dot", "dvc.yaml")):
+    for source, name in re.findall(r'(?m)^\s*(?:"(.+)" -> )?"(.+?)";?$', dvc(study, "dag", "--dot", "dvc.yaml")):
         reads.setdefault(name, set()).update(filter(None, [source]))
     if not reads:
         raise UserError("`dvc dag --dot` lists no stage that ensemblab can read. Use `dvc repro`.")

@@ -1,7 +1,10 @@
 """`dvc repro`, in parallel."""
 
-from ensemblab.config.load import load_params
+from ensemblab.config.pin import require_pinned
+from ensemblab.config.plan import write_grids
 from ensemblab.errors import UserError
+from ensemblab.plan.load import load_params
+from ensemblab.plan.planner import make_plan
 from ensemblab.runner.cluster import open_pool
 from ensemblab.runner.display import open_display
 from ensemblab.runner.driver import Course, Driver, stop_requests, summary
@@ -14,7 +17,8 @@ from ensemblab.tracking.sync import sync_quietly
 
 def run_study(study: Study, asked: Resources) -> None:
     """Check params.yaml, run what is stale, and keep MLflow up to date from this process alone."""
-    load_params(study)  # DVC reads it first, and its message for a mistake would be the less helpful
+    require_pinned(study)
+    write_grids(make_plan(load_params(study), study), study)  # before DVC reads them
     with following(study):
         course = run_stages(study, asked)
     if mirroring_is_on():

@@ -29,6 +29,7 @@ class Survey:
     side: int
     channels: int
     settings: dict[str, str] = field(default_factory=dict)
+    sides: tuple[int, int] = (0, 0)  # the height and width of an array's images
 
 
 def survey(path: Path) -> Survey:
@@ -46,9 +47,8 @@ def survey(path: Path) -> Survey:
             settings["intensity"] = "auto"
     require_trained(listing.classes, listing.labels, listing.splits)
     height, width, channels = listing.shape
-    return Survey(
-        kind, int((listing.splits == "train").sum()), len(listing.classes), min(height, width), channels, settings
-    )
+    images = int((listing.splits == "train").sum())
+    return Survey(kind, images, len(listing.classes), min(height, width), channels, settings, (height, width))
 
 
 def _headers(photos: list[Photo]) -> list[tuple[int, int, bool]]:

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ensemblab.config.catalog import SOURCES
 from ensemblab.config.specs import DataSpec, Job, Plan
 from ensemblab.data.store import Data, DataInfo, Split
 from ensemblab.methods import method_class
-from ensemblab.sources.survey import survey
+from ensemblab.plan.trying import outline
 from ensemblab.study import Study
 from ensemblab.training.device import Runtime, set_up
 from ensemblab.training.loop import Trainer
@@ -28,8 +27,7 @@ def estimate_seconds(study: Study, plan: Plan, jobs: Iterable[Job]) -> dict[str,
     seconds = {}
     for job in jobs:
         shape, classes, train, heldout = outlines[job.dataset]
-        extra = (job.ine is not None, job.l2sp is not None, job.ste and job.method)
-        kind = repr((job.network, job.recipe.batch_size, shape, extra))
+        kind = repr((job.network, job.recipe.batch_size, shape, job.code, job.settings))
         if kind not in speeds:
             speeds[kind] = _seconds_an_image(study, job, random_data(shape, classes, 2 * job.recipe.batch_size))
         seconds[job.name] = job.recipe.epochs * (speeds[kind][0] * train + speeds[kind][1] * heldout)
@@ -54,7 +52,7 @@ def random_data(shape: tuple[int, int, int], classes: int, count: int) -> Data:
 def untrained(job: Job, data: Data, runtime: Runtime, scratch: Path, networks: Path) -> Trainer:
     """The job's real trainer, with random weights in place of a teacher's or a download."""
     job = job.model_copy(update={"network": job.network.model_copy(update={"weights": None})})
-    return Trainer(method_class(job)(Workbench(job, data, runtime, Shelf(scratch), networks)))
+    return Trainer(method_class(job, networks.parent)(Workbench(job, data, runtime, Shelf(scratch), networks)))
 
 
 def _seconds_an_image(study: Study, job: Job, data: Data) -> tuple[float, float]:
@@ -79,13 +77,7 @@ def _seconds_an_image(study: Study, job: Job, data: Data) -> tuple[float, float]
 
 def _outline(study: Study, spec: DataSpec) -> tuple[tuple[int, int, int], int, int, int]:
     """A data set's shape, classes, and roughly its training and held-out images, without preparing it."""
-    if spec.source:
-        source = SOURCES[spec.source]
-        side, channels, classes, images = source.size, source.channels, source.classes, source.train_images
-    else:
-        found = survey(study.root / str(spec.path))
-        side = found.side if found.kind == "npz" else 128
-        channels, classes, images = found.channels, found.classes, found.train_images
+    shape, classes, images = outline(study, spec)
     counts = (images * (1 - spec.validation), images * (spec.validation or 0.2))
     train, heldout = (round(min(count, spec.limit or count)) for count in counts)
-    return (spec.size or side, spec.size or side, channels), classes, train, heldout
+    return shape, classes, train, heldout

@@ -1,28 +1,58 @@
-"""Make a study that carries its own copy of the code, ready for `dvc repro` and `dvc exp run`."""
+"""A study's files: the user's own, and the few that ensemblab writes and upgrades."""
 
+import hashlib
+import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
+from ensemblab import __version__
 from ensemblab.errors import UserError
 from ensemblab.runner.git import Git
+from ensemblab.study import Study
 
 PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel has the template inside the package. In a checkout, the repository's root is the template.
 TEMPLATE = PACKAGE / "template" if (PACKAGE / "template").is_dir() else PACKAGE.parent.parent
-FILES = (
-    "dvc.yaml",
+FILES = (  # written once, and the user's from then on
     ".dvcignore",
     ".gitignore",
     ".gitattributes",
     ".dvc/config",
     ".dvc/.gitignore",
     "networks/README.md",
+    "methods/README.md",
+    "stages/grids.json",
 )
 
 
 def presets() -> dict[str, Path]:
-    found = sorted((PACKAGE / "config" / "presets").glob("*.yaml"))
+    found = sorted((PACKAGE / "studies" / "presets").glob("*.yaml"))
     return {"default": TEMPLATE / "params.yaml", **{path.stem: path for path in found}}
+
+
+def managed_files() -> dict[str, bytes]:
+    """The stages and dvc.yaml. Where the repository's depends on the package's source, a study's depends on its pin."""
+    pipeline = (TEMPLATE / "dvc.yaml").read_bytes().replace(b"- pipeline/ensemblab\n", b"- ensemblab.lock\n")
+    stages = {f"stages/{path.name}": path.read_bytes() for path in sorted((TEMPLATE / "stages").glob("*.py"))}
+    return stages | {"dvc.yaml": re.sub(rb" *- pipeline/.*\n", b"", pipeline)}
+
+
+def text_digest(content: bytes) -> str:
+    return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()[:16]
+
+
+def install_files(study: Study) -> None:
+    from ensemblab.config.numerics import Numerics
+    from ensemblab.config.pin import Pin
+    from ensemblab.config.plan import write_if_changed
+
+    files = {name: (TEMPLATE / name).read_bytes() for name in FILES if not (study.root / name).exists()}
+    for name, content in (files | managed_files()).items():
+        write_if_changed(study.root / name, content)
+    digests = {name: text_digest(content) for name, content in managed_files().items()}
+    pin = Pin(version=__version__, revisions=Numerics.cached(study).released(), files=digests)
+    write_if_changed(study.pin, f"{pin.model_dump_json(indent=1)}\n".encode())
 
 
 def create_study(folder: Path, params: str) -> None:
@@ -31,13 +61,14 @@ def create_study(folder: Path, params: str) -> None:
         raise UserError(f"{folder} exists and is not an empty folder. Name a new one.")
     if not shutil.which("git"):
         raise UserError("A study is a git repository, and git is not installed.")
-    clutter = shutil.ignore_patterns("__pycache__", "template")
-    shutil.copytree(PACKAGE, folder / "pipeline" / "ensemblab", ignore=clutter)
-    shutil.copytree(TEMPLATE / "stages", folder / "stages", ignore=clutter)
-    for name in FILES:
-        (folder / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(TEMPLATE / name, folder / name)
-    (folder / "params.yaml").write_text(params, encoding="utf-8")
+    from ensemblab.config.plan import write_grids
+    from ensemblab.plan.load import load_params
+    from ensemblab.plan.planner import make_plan
+
+    install_files(study := Study.at(folder))
+    study.params.write_text(params, encoding="utf-8")
+    with suppress(UserError):  # the plan stage will say what is wrong
+        write_grids(make_plan(load_params(study), study), study)
     git = Git(folder, {})
     try:
         git("init", "--quiet")

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from ensemblab.config.plan import write_grids
 from ensemblab.errors import UserError, warn
 from ensemblab.runner.git import Git
 from ensemblab.runner.pipeline import SLOWER, Sharing, Stages, installed_dvc
@@ -136,6 +137,7 @@ def open_experiment(snapshot: Snapshot, point: Point, scratch: Path) -> Iterator
             git("restore", "--staged", "--source", earlier[0], "--", *kept, ":(exclude)reports/sweeps")
         Git(top, git.variables)("checkout-index", "--all")
         (root / "params.yaml").write_text(point.params, encoding="utf-8")
+        write_grids(point.plan, Study(root, home.home))
         (root / ".dvc").mkdir(exist_ok=True)
         for config in (".dvc/config", ".dvc/config.local"):
             if (home.root / config).exists():

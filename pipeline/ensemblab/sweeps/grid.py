@@ -13,11 +13,11 @@ from typing import Any
 from ruamel.yaml import YAML, AliasEvent
 from ruamel.yaml.error import YAMLError
 
-from ensemblab.config.load import parse_params, read_yaml
-from ensemblab.config.methods import METHODS
-from ensemblab.config.plan import make_plan
+from ensemblab.config.pin import require_pinned
 from ensemblab.config.specs import Job, Plan
 from ensemblab.errors import UserError
+from ensemblab.plan.load import parse_params, read_yaml
+from ensemblab.plan.planner import make_plan
 from ensemblab.study import Study
 
 MAX_POINTS = 256
@@ -66,6 +66,7 @@ def parse_axes(arguments: Sequence[str]) -> Axes:
 
 def make_points(study: Study, axes: Axes) -> list[Point]:
     """Every point is checked before any runs. One UserError lists what is wrong with them all."""
+    require_pinned(study)
     read_yaml(study.params)  # for its plain errors
     base = YAML().load(study.params.read_text(encoding="utf-8-sig"))  # with its comments
     points: list[Point] = []
@@ -99,7 +100,7 @@ def as_text(value: Any) -> str:
 def affected_jobs(points: Sequence[Point]) -> list[Job]:
     """The jobs with a row in the tables whose settings, data or teacher differ between the points."""
     recipes = [_recipes(point.plan) for point in points]
-    jobs = {job.name: job for point in points for job in point.plan.jobs if METHODS[job.method].compared}
+    jobs = {job.name: job for point in points for job in point.plan.jobs if point.plan.info(job).compared}
     return [job for name, job in jobs.items() if any(other.get(name) != recipes[0].get(name) for other in recipes)]
 
 
@@ -125,7 +126,10 @@ def _matters(key: str, points: Sequence[Point]) -> bool:
 def _recipes(plan: Plan) -> dict[str, object]:
     """All that each job's result depends on. Which of SWA's averages are also saved is no part of that."""
     data = {spec.name: spec for spec in plan.datasets}
-    own = {job.name: (job.model_dump(exclude={"swa": {"keep"}}), data[job.dataset]) for job in plan.jobs}
+    own = {
+        job.name: (job.model_dump(exclude=None if job.arm else {"settings": {"keep"}}), data[job.dataset])
+        for job in plan.jobs
+    }
     return {job.name: (own[job.name], job.teacher and own[job.teacher.run]) for job in plan.jobs}
 
 

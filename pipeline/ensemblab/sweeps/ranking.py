@@ -127,8 +127,10 @@ def _score(records: list[Record], split: str, tried: Tried) -> Score:
     def by_seed(found: list[Record]) -> dict[int, float]:
         return {seed: accuracy(runs) for seed, runs in sorted(grouped(found, lambda run: run.job.seed).items())}
 
-    arms = grouped(records, lambda run: (run.job.dataset, run.job.model, run.job.method, run.job.variant))
-    methods = grouped(records, lambda run: (run.job.method, run.job.variant))
+    arms = grouped(
+        records, lambda run: (run.job.dataset, run.job.model, run.job.arm or run.job.method, run.job.variant)
+    )
+    methods = grouped(records, lambda run: (run.job.arm or run.job.method, run.job.variant))
     by_image = None
     if tried.right and split == "val":
         right = grouped(records, lambda run: (run.job.dataset, len(tried.right[run.job.name])))

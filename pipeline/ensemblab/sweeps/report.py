@@ -62,7 +62,7 @@ def _write_runs(ranking: Ranking, path: Path) -> None:
 
 
 def _label(method: str, variant: str) -> str:
-    return METHODS[method].label + f" ({variant})" * bool(variant)
+    return (METHODS[method].label if method in METHODS else method) + f" ({variant})" * bool(variant)
 
 
 def _table(ranking: Ranking) -> model.Table:

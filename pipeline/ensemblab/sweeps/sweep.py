@@ -73,7 +73,9 @@ def sweep_study(study: Study, arguments: Sequence[str], asked: Resources, name: 
 
 def _announce(points: list[Point]) -> None:
     affected = affected_jobs(points)
-    print(f"{len(points)} points, which differ in: {', '.join(dict.fromkeys(job.method for job in affected))}")
+    print(
+        f"{len(points)} points, which differ in: {', '.join(dict.fromkeys(job.arm or job.method for job in affected))}"
+    )
     used = {job.dataset for job in affected}
     if any(data.name in used and not data.validation for point in points for data in point.plan.datasets):
         warn(f"The points will not be ranked if {NO_VALIDATION}.")

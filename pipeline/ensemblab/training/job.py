@@ -1,6 +1,5 @@
 """One job from its spec to its run folder, resuming wherever an earlier attempt stopped."""
 
-import hashlib
 import os
 import shutil
 import time
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from ensemblab.config.keys import full_key
 from ensemblab.config.own_networks import network_hash
 from ensemblab.config.specs import DataSpec, Job
 from ensemblab.data.store import read_data
@@ -31,13 +31,16 @@ from ensemblab.training.shelf import Shelf
 from ensemblab.training.workbench import Workbench
 
 
-def run_job(study: Study, job: Job, data_spec: DataSpec, make_method: Callable[[Workbench], Method]) -> Record:
+def run_job(
+    study: Study, job: Job, data_spec: DataSpec, make_method: Callable[[Workbench], Method], anew: bool = False
+) -> Record:
+    """With `anew`, it trains even if a finished run of this job is at hand."""
     data = read_data(study.data(job.dataset))
     inputs = provenance.inputs(study, job, data.info)
     work = work_folder(study, job, inputs)
     with _sole_owner(work, job):
-        if handover.reclaim(study, work.name, job.name):
-            print(f"{job.name}: finished before the interruption, so there is nothing to train")
+        if not anew and handover.reclaim(study, work.name, job.name):
+            print(f"{job.name}: was finished earlier, so there is nothing to train")
             return read_run(study.run(job.name)).record
         earlier = _earlier_attempt(work)
         # A resumed job keeps its precision, even on hardware that would have chosen the other.
@@ -77,9 +80,7 @@ def run_job(study: Study, job: Job, data_spec: DataSpec, make_method: Callable[[
 
 
 def work_folder(study: Study, job: Job, inputs: Inputs) -> Path:
-    """Named after the spec, code and inputs, so no other job can ever resume from what is in it."""
-    key = hashlib.sha256((job.model_dump_json() + inputs.model_dump_json()).encode()).hexdigest()[:16]
-    return study.state / "work" / f"{job.name.replace('/', '.')}.{key}"
+    return study.state / "work" / full_key(job, inputs.data, inputs.teacher)
 
 
 def _sole_owner(work: Path, job: Job) -> FileLock:
@@ -121,8 +122,8 @@ def _train(study: Study, record: Record, trainer: Trainer, checkpoints: Checkpoi
 
 
 def _finish(study: Study, record: Record, trainer: Trainer) -> Record:
-    bench, result = trainer.method.bench, trainer.method.finish()
-    arrays = {name: tensor.cpu().numpy() for name, tensor in result.arrays.items()}
+    bench, delivery = trainer.method.bench, trainer.method.finish()
+    arrays = {name: tensor.cpu().numpy() for name, tensor in delivery.arrays.items()}
     metrics = {}
     for split in bench.scored:
         labels = arrays[f"{split}_labels"] = getattr(bench.data, split).labels
@@ -133,11 +134,11 @@ def _finish(study: Study, record: Record, trainer: Trainer) -> Record:
         seconds=trainer.history[-1]["seconds"],
         steps=trainer.optimizer.steps,
         parameters_trained=count_parameters(trainer.method.model),
-        parameters_inference=result.parameters,
-        networks=result.networks,
+        parameters_inference=delivery.parameters,
+        networks=delivery.networks,
         weights=bench.shelf.digests,
         metrics=metrics,
-        selected_epoch=result.selected_epoch,
+        selected_epoch=delivery.selected_epoch,
     )
     record = record.model_copy(update={"status": "finished", "outcome": outcome})
     weights = {name: bench.shelf.path(name) for name in outcome.weights}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from ensemblab.errors import UserError
+from ensemblab.errors import Diverged
 from ensemblab.results.record import Row
 from ensemblab.training.method import Method
 from ensemblab.training.optimizer import FusedSgd
@@ -71,18 +71,8 @@ class Trainer:
                 self.on_step()
         return step.losses.clone(), step.correct.clone()
 
-    def _diverged(self, epoch: int, step: int) -> UserError:
-        job = self.job
-        section = "transfer" if job.l2sp else "ine"
-        suspects = f"models.{job.model}.lr" + " or swa.lr" * (job.method == "swa")
-        if job.fge:
-            suspects = "fge.lr_max"
-        elif job.ine:
-            suspects = f"{section}.lr or {section}.strength" + " (or use reduction: mean)" * (
-                job.ine.reduction == "sum"
-            )
-        return UserError(
-            f"{job.name}: the loss is no longer finite at step {step} (epoch {epoch}, "
-            f"rate {self.method.rate(step - 1):.3g}). Lower {suspects}"
-            + (", or set precision: float32." if self.runtime.precision == "bf16" else ".")
+    def _diverged(self, epoch: int, step: int) -> Diverged:
+        return Diverged(
+            f"{self.job.name}: the loss is no longer finite at step {step} (epoch {epoch}, "
+            f"rate {self.method.rate(step - 1):.3g})."
         )

@@ -1,23 +1,29 @@
-"""What a method gives the loop: a model, a loss, a schedule, and its steps at the end of an epoch."""
+"""What a method is: its settings, its teacher, its loss, its hooks and its way of predicting."""
 
-from abc import ABC, abstractmethod
+import copy
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ensemblab.config import settings as config
+from ensemblab.config.catalog import Architecture
+from ensemblab.config.specs import Job
+from ensemblab.models.members import Members, pool
 from ensemblab.models.surgery import fold
 from ensemblab.results.record import Row
 from ensemblab.training.metrics import scores
+from ensemblab.training.schedules import plateau_decay
 from ensemblab.training.workbench import Workbench
 
-T = TypeVar("T")
+Fault = tuple[str, str]  # a setting's name, or "" for the whole arm, and what is wrong
 
 
 @dataclass
-class Result:
+class Delivery:
     """`networks` names the weights on the shelf that predict. `arrays` go into the run's logits file."""
 
     networks: list[str]
@@ -26,54 +32,99 @@ class Result:
     selected_epoch: int | None = None
 
 
-class Method(ABC):
-    """Whatever must survive a restart goes into `state`, as a module or buffer. Steps count from 0 in each job."""
+Result = Delivery  # its released name
+
+
+class Method:
+    """Plain training. A method overrides what defines it, and docs/own-method.md says how.
+
+    Whatever must survive a restart goes into `state`, as a module or buffer. Steps count from 0 in each job.
+    """
+
+    id: ClassVar[str]  # a built-in method's name in params.yaml
+    label: ClassVar[str]
+    starts_from: ClassVar[str | None] = None  # the method of its teacher
+    baselines: ClassVar[tuple[str, ...]] = ()  # what it is compared with, besides plain training
+    recipe_defaults: ClassVar[Mapping[str, Any]] = {}  # in place of the model's
+    capturable: ClassVar[bool]
+
+    class Settings(config.Settings):
+        pass
 
     def __init__(self, bench: Workbench, model: nn.Module | None = None) -> None:
-        self.bench, self.recipe = bench, bench.job.recipe
+        self.bench, self.recipe, self.classes = bench, bench.job.recipe, len(bench.data.info.classes)
+        self.settings: Any = self.Settings.model_validate(bench.job.settings, strict=False)
         self.steps = self.recipe.epochs * bench.steps_per_epoch
-        self.model = bench.network if model is None else model
-        self.state = nn.ModuleDict({"model": self.model})
         self.steps_done = torch.zeros((), dtype=torch.int64, device=bench.runtime.device)
+        if bench.job.teacher or self.starts_from:
+            self.teacher = copy.deepcopy(bench.network).eval().requires_grad_(False)
+        self.model = (self.build(bench.network) if model is None else model).to(bench.runtime.device)
+        self.state = nn.ModuleDict({"model": self.model})
 
-    def can_be_captured(self) -> bool:
-        """A subclass does not inherit the declaration, since it may add Python that a graph would leave out."""
-        return bool(vars(type(self)).get("capturable", type(self).__module__.startswith("ensemblab.")))
+    @classmethod
+    def check(cls, job: Job, settings: Any, network: Architecture | None, validated: bool) -> Iterator[Fault]:
+        """What cannot work, for the plan to refuse. `network` is a built-in one's facts."""
+        yield from ()
 
-    @abstractmethod
-    def rate(self, step: int) -> float: ...
+    def build(self, network: nn.Module) -> nn.Module:
+        """The model to train, from the network with its starting weights."""
+        return network
+
+    def rate(self, step: int) -> float:
+        return plateau_decay(step / self.steps, self.recipe.lr, self.recipe.lr / 100)
 
     def loss(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The float32 loss, and the (batch, classes) logits. This runs under autocast."""
         logits = self.model(images).float()
         return F.cross_entropy(logits, labels), logits
 
-    def end_step(self) -> None:  # noqa: B027
+    def end_step(self) -> None:
         """After each update, without gradients. It is part of the step, so count with the tensor `steps_done`."""
 
-    def end_epoch(self, epoch: int) -> None:  # noqa: B027
+    def end_epoch(self, epoch: int) -> None:
         """Work that is part of training, and so on its clock."""
 
     def evaluate(self, epoch: int) -> Row:
         """The epoch's held-out metrics. The clock is stopped, so weights are put on the shelf here too."""
-        return scores("heldout", self.bench.heldout_logits(self.model), self.bench.heldout_labels)
+        return scores("heldout", pool(self.bench.heldout_logits(self.model)), self.bench.heldout_labels)
 
-    def finish(self) -> Result:
+    def finish(self) -> Delivery:
         return self.deliver(self.model)
 
-    def deliver(self, model: nn.Module) -> Result:
-        """The result of a method that ends with one network. What is scored is what is saved: its folded form."""
-        network = fold(model)
-        self.bench.shelf.put("final", network)
-        return Result(["final"], count_parameters(network), self.bench.final_logits(network))
+    def predictor(self, names: list[str]) -> nn.Module:
+        """What predicts with these weights from the shelf, for the run's scores and again for its export.
+
+        It returns (batch, classes) logits, or (members, batch, classes) ones whose probabilities are averaged.
+        """
+        networks = [self.bench.shelf.load(name, fold(self.model)) for name in names]
+        return networks[0] if len(networks) == 1 else Members(networks)
+
+    def deliver(self, model: nn.Module) -> Delivery:
+        """The end of a method with one network, which is saved in its folded form."""
+        self.bench.shelf.put("final", fold(model))
+        return self.score(["final"])
+
+    def score(self, names: list[str]) -> Delivery:
+        """What is scored is what was saved."""
+        predictor = self.predictor(names).to(self.bench.runtime.device)
+        logits = self.bench.final_logits(predictor)
+        members = {name.replace("logits", "members"): each for name, each in logits.items() if each.ndim == 3}
+        return Delivery(
+            names, count_parameters(predictor), {name: pool(each) for name, each in logits.items()} | members
+        )
+
+    def can_be_captured(self) -> bool:
+        """A subclass does not inherit the declaration, since it may add Python that a graph would leave out."""
+        return bool(vars(type(self)).get("capturable", type(self).__module__.startswith("ensemblab.")))
+
+    @classmethod
+    def surgery(cls, job: Job, classes: int) -> Callable[[nn.Module], nn.Module]:
+        """`build`, without data or a device, for trying it on a network before anything trains."""
+        sketch = cls.__new__(cls)
+        sketch.recipe, sketch.classes = job.recipe, classes
+        sketch.settings = cls.Settings.model_validate(job.settings, strict=False)
+        return sketch.build
 
 
 def count_parameters(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
-
-
-def required(settings: T | None) -> T:
-    """The part of a job's spec that its method cannot do without."""
-    if settings is None:
-        raise ValueError("the job's spec lacks its method's settings")
-    return settings

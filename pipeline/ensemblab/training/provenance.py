@@ -1,5 +1,6 @@
 """What a run records of its inputs and of the place where it ran."""
 
+import hashlib
 import os
 import platform
 import subprocess
@@ -9,12 +10,13 @@ import numpy as np
 import torch
 
 from ensemblab import __version__
+from ensemblab.config.own_networks import python_files
+from ensemblab.config.source import PACKAGE
 from ensemblab.config.specs import Job
 from ensemblab.data.store import DataInfo
 from ensemblab.errors import UserError
 from ensemblab.results.files import file_digest
 from ensemblab.results.folder import read_run, weights_file
-from ensemblab.results.planned import code_digest
 from ensemblab.results.record import Environment, Inputs
 from ensemblab.study import Study
 from ensemblab.training.device import Runtime
@@ -30,7 +32,11 @@ def inputs(study: Study, job: Job, data: DataInfo) -> Inputs:
         teacher = read_run(study.run(job.teacher.run)).outcome.weights.get(job.teacher.weights)
         if not path.is_file() or file_digest(path) != teacher:
             raise UserError(f"{job.name}: its teacher's weights, {path}, are missing or changed. Run `dvc repro`.")
-    return Inputs(data=data.fingerprint, teacher=teacher, code=code_digest(study, job.method))
+    return Inputs(data=data.fingerprint, teacher=teacher, code=source_digest())
+
+
+def source_digest() -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in python_files(PACKAGE))).hexdigest()
 
 
 def environment(study: Study, runtime: Runtime) -> Environment:

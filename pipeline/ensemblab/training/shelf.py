@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from ensemblab.errors import UserError
 from ensemblab.results.files import atomic, file_digest
 from ensemblab.results.folder import weights_file
 
@@ -18,12 +20,13 @@ def on_cpu(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 class Shelf:
     """Each is written once, beside the checkpoint, which only has to remember its digest."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, files: Mapping[str, str] | None = None) -> None:
+        """`files` is for weights that have been copied out of their run, under other names."""
+        self.folder, self.files = folder, files
         self.digests: dict[str, str] = {}
 
     def path(self, name: str) -> Path:
-        return weights_file(self.folder, name)
+        return self.folder / self.files[name] if self.files else weights_file(self.folder, name)
 
     def put(self, name: str, model: nn.Module) -> None:
         with atomic(self.path(name)) as scratch:
@@ -31,7 +34,16 @@ class Shelf:
         self.digests[name] = file_digest(self.path(name))
 
     def load(self, name: str, model: nn.Module) -> nn.Module:
-        model.load_state_dict(load_file(self.path(name)))
+        try:
+            stored = load_file(self.path(name))
+        except SafetensorError as error:
+            raise UserError(f"{self.path(name).name} is damaged: {error}") from error
+        try:
+            model.load_state_dict(stored)
+        except RuntimeError as error:
+            raise UserError(
+                f"{self.path(name).name} does not fit the network that its method's `predictor` builds: {error}"
+            ) from error
         return model
 
     def holds(self, digests: Mapping[str, str]) -> bool:

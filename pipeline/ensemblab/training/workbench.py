@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from torch.optim.swa_utils import update_bn
 
 from ensemblab.config.catalog import TIMM
 from ensemblab.config.specs import Job
@@ -17,7 +18,7 @@ from ensemblab.data.transforms import Transform
 from ensemblab.errors import UserError, explain
 from ensemblab.models.build import build_network
 from ensemblab.training.device import Runtime
-from ensemblab.training.randomness import reseed
+from ensemblab.training.randomness import generator, reseed
 from ensemblab.training.shelf import Shelf
 
 
@@ -61,6 +62,13 @@ class Workbench:
     def final_logits(self, model: nn.Module, suffix: str = "logits") -> dict[str, Tensor]:
         """For the run folder: each scored split's, computed in float32 throughout."""
         return {f"{split}_{suffix}": self._predict(model, split).cpu() for split in self.scored}
+
+    @torch.no_grad()
+    def refresh_batchnorm(self, model: nn.Module, draw: int) -> None:
+        """Recompute BatchNorm's statistics on one augmented pass, for weights that training never had."""
+        reseed(self.job.seed, "batchnorm noise", draw)
+        with self.runtime.autocast():
+            update_bn(self.feeds["train"].shuffled(generator(self.job.seed, "batchnorm", draw)), model)
 
     @torch.no_grad()
     def _predict(self, model: nn.Module, split: str) -> Tensor:

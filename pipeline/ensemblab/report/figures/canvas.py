@@ -20,14 +20,15 @@ from PIL import Image
 
 from ensemblab.analysis.arms import Arm
 from ensemblab.analysis.curves import Curve
-from ensemblab.config.methods import METHODS
 from ensemblab.report.escape import one_line
 
 DPI = 130
 GREY = "#777777"
 
 # From the Okabe-Ito and Paul Tol palettes. Methods of one family share axes, so theirs are the furthest apart.
+_assigned: dict[str, str] = {}
 _COLOURS = {
+    "plain": "#000000",
     "sgd": "#000000",
     "ine": "#D55E00",
     "swa": "#0072B2",
@@ -44,7 +45,7 @@ _COLOURS = {
     "l2sp": "#117733",
     "ine_l2sp": "#EE7733",
 }
-_SPARE = ("#882255", "#DDCC77", "#AA4499", "#88CCEE")
+_SPARE = ("#882255", "#DDCC77", "#AA4499", "#88CCEE", "#661100", "#6699CC", "#EE3377", "#225522", "#BBCC33", "#9970AB")
 
 _STYLE: dict[str, Any] = {
     "font.size": 8.5,
@@ -83,14 +84,16 @@ class Chart:
 @contextmanager
 def house_style() -> Iterator[None]:
     """Draw and save inside this, so that nobody's matplotlibrc changes the report."""
+    _assigned.clear()
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         yield
 
 
 def colour(method: str) -> str:
-    others = [name for name, info in METHODS.items() if name not in _COLOURS and info.compared]
-    return _COLOURS.get(method) or _SPARE[others.index(method) % len(_SPARE)]
+    """An arm that the papers lack gets the next spare one, and keeps it throughout a report."""
+    method = method.removeprefix("compare-")
+    return _COLOURS.get(method) or _assigned.setdefault(method, _SPARE[len(_assigned) % len(_SPARE)])
 
 
 def fitted(text: str, width: int, lines: int = 2) -> str:

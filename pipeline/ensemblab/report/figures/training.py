@@ -7,7 +7,6 @@ from matplotlib.axes import Axes
 from ensemblab.analysis.arms import Arm, by_setting
 from ensemblab.analysis.curves import Curve, Histories, own_runs, predictor_curve, teacher_runs
 from ensemblab.analysis.findings import Findings
-from ensemblab.config.methods import METHODS
 from ensemblab.report.figures.canvas import GREY, Chart, band, bands_caption, colour, legend, over_epochs, panels
 from ensemblab.report.names import for_family
 
@@ -38,21 +37,24 @@ def training_charts(findings: Findings) -> Iterator[Chart]:
                 "heldout_nll": f"{heldout} NLL (nats)",
             }
             for (metric, quantity), panel in zip(quantities.items(), remaining, strict=False):
-                _draw(panel, findings.histories, found, metric)
+                _draw(panel, findings, found, metric)
                 over_epochs(panel, setting.label, quantity)
         legend(figure)
         caption = bands_caption(len(findings.plan.seeds))
         caption += " A student branches off its teacher." * any(arm.job.teacher for arm in arms)
-        caption += " Held-out curves follow SWA's average once it starts." * any(arm.job.swa for arm in arms)
-        if any(arm.job.fge for arm in arms):
-            caption += " FGE's held-out accuracy is its ensemble's, and its NLL one network's."
-        yield Chart(*for_family(family, "training", "Training curves"), caption, figure, arms)
+        columns = {key for arm in arms for row in findings.histories[arm.job.name] for key in row}
+        caption += " Held-out curves follow an average of weights once it starts." * ("average_accuracy" in columns)
+        if "ensemble_accuracy" in columns:
+            caption += " Where members are collected, held-out accuracy is their ensemble's, and NLL one network's."
+        yield Chart(*for_family(family, "training", "Training curves", findings.families), caption, figure, arms)
 
 
-def _draw(axes: Axes, histories: Histories, arms: Sequence[Arm], metric: str) -> None:
+def _draw(axes: Axes, findings: Findings, arms: Sequence[Arm], metric: str) -> None:
+    histories = findings.histories
     for arm in arms:
         band(axes, student_curve(histories, arm, metric), colour(arm.info.id), arm.label)
-    for teacher, student in {arm.info.teacher: arm for arm in arms}.items():
-        if teacher and not METHODS[teacher].compared:
+    teachers = {findings.plan.info(findings.runs[run].record.job): arm for arm in arms for run in teacher_runs(arm)}
+    for teacher, student in teachers.items():
+        if not teacher.compared:
             curve = predictor_curve(histories, teacher_runs(student), metric)
-            band(axes, curve, GREY, METHODS[teacher].label, linestyle=":", zorder=1.9)
+            band(axes, curve, GREY, teacher.label, linestyle=":", zorder=1.9)

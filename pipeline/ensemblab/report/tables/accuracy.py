@@ -5,6 +5,7 @@ from functools import partial
 
 from ensemblab.analysis.arms import Arm
 from ensemblab.analysis.findings import Findings
+from ensemblab.report.names import for_family
 from ensemblab.report.tables.model import METHOD, Column, Table, blocks, grid, metric_entry, over_seeds
 
 BOLD = "The best mean is bold, which does not make its lead real: see the paired differences."
@@ -27,7 +28,8 @@ def accuracy_tables(findings: Findings) -> Iterator[Table]:
             title, rows = "Transfer learning: test accuracy (%)", blocks(arms, [_accuracy])
             yield Table("transfer", title, caption, [METHOD, *map(Column, datasets)], rows, "Model")
         else:
-            yield Table("accuracy", "Test accuracy (%)", caption, *grid(arms, _accuracy), "Section")
+            name, title = for_family(family, "accuracy", "Test accuracy (%)", findings.families)
+            yield Table(name, title, caption, *grid(arms, _accuracy), "Section")
 
 
 def _budgets(arms: Sequence[Arm], seeds: int) -> str:

@@ -37,7 +37,7 @@ def cost_tables(findings: Findings) -> Iterator[Table]:
             f"is charged to each method that uses it, and evaluation to none. Measured on: {'; '.join(machines)}. "
             "Wall time drifts with the machine's load, so it earns no verdict."
         )
-        name, title = for_family(family, "time", "Training time (s)")
+        name, title = for_family(family, "time", "Training time (s)", findings.families)
         yield Table(name, title, caption, *grid(arms, partial(_time, among=arms)), "Section", timed=True)
     yield Table(
         "parameters",

@@ -6,7 +6,6 @@ from itertools import groupby
 
 from ensemblab.analysis.arms import Arm, by_setting, grouped
 from ensemblab.analysis.statistics import Spread
-from ensemblab.config.methods import METHODS
 
 Value = float | str | None
 
@@ -114,9 +113,9 @@ def embolden(rows: Sequence[TableRow]) -> list[TableRow]:
 
 
 def arm_rows(arms: Iterable[Arm]) -> list[list[Arm]]:
-    """The arms of each row, across settings: methods in the register's order, then their variants."""
+    """The arms of each row, across settings: methods in the plan's order, then their variants."""
     rows = grouped(arms, lambda arm: arm.key).values()
-    return sorted(rows, key=lambda row: (bool(row[0].variant), list(METHODS).index(row[0].info.id)))
+    return sorted(rows, key=lambda row: (bool(row[0].variant), row[0].order))
 
 
 def grid(arms: Sequence[Arm], entry: Callable[[Arm], Entry]) -> tuple[list[Column], list[TableRow]]:

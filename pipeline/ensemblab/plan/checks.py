@@ -3,20 +3,23 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from difflib import get_close_matches
 from itertools import product
 from pathlib import Path
-from typing import cast
 
 from ensemblab.config.catalog import ARCHITECTURES, SOURCES, TIMM
-from ensemblab.config.cell import Cell, narrow, overlay, resolve, wanted_methods
 from ensemblab.config.methods import FAMILIES, METHODS, PLAIN
 from ensemblab.config.outputs import MOVE_OUT, Outputs
-from ensemblab.config.params import FineTuning, Params
 from ensemblab.config.settings import Network
+from ensemblab.plan import compare, papers
+from ensemblab.plan.arms import ArmPlan
+from ensemblab.plan.cell import Cell, narrow, resolve
+from ensemblab.plan.faults import unknown
+from ensemblab.plan.params import Params
+from ensemblab.plan.planner import planned_arms
 from ensemblab.study import Study
 
 MAX_JOBS = 5_000
+SECTIONS = (*FAMILIES, "compare")
 SAFE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,47}")
 SET_FOR_TIMM = re.compile("pretrained|checkpoint_path|num_classes|in_chans|model_name")
 
@@ -26,38 +29,48 @@ def problems(params: Params, study: Study, budget_unknown: bool = False) -> list
 
     `budget_unknown` says that a default may stand in for a refused budget, so schedules are not checked.
     """
-    if (jobs := _job_count(params)) > MAX_JOBS:
-        return [
-            f"seeds: with these data sets, models and variants the plan has {jobs:,} jobs; the limit is {MAX_JOBS:,}"
-        ]
+    if (jobs := (papers.arm_count(params) + compare.arm_count(params)) * len(params.seeds)) > MAX_JOBS:
+        return [f"seeds: with these data sets, models and arms the plan has {jobs:,} jobs; the limit is {MAX_JOBS:,}"]
     found = [*_names(params), *_references(params), *_paths(params, study)]
-    methods = wanted_methods(params)
-    if not methods:
-        found.append("ine, ste, transfer: nothing to train. List a data set and a model under one, and do not skip all")
-    for family in FAMILIES:
-        grid = getattr(params, family)
-        for dataset, model in product(grid.datasets, grid.models):
-            if model in params.models:
-                cell = resolve(params, dataset, model)
-                found += _network(cell, family, params, study.networks)
-                found += [] if budget_unknown else _budget(cell, family, methods, params)
+    for section in SECTIONS:
+        grid = getattr(params, section)
+        for dataset, model in product(grid.datasets, [model for model in grid.models if model in params.models]):
+            found += _network(resolve(params, dataset, model), section, params, study.networks)
+    if faults := list(compare.problems(params, study)):
+        return list(dict.fromkeys(found + faults))
+    arms = [arm for arm in planned_arms(params, study) if not arm.skipped]
+    if not arms and not found:
+        found.append(
+            f"{', '.join(SECTIONS)}: nothing to train. List a data set and a model under one, and do not skip all"
+        )
+    found += _clashes(arms)
+    for arm in arms:
+        found += _refusals(arm, params, budget_unknown)
     return list(dict.fromkeys(found))
 
 
-def _job_count(params: Params) -> int:
-    count = 0
-    for info in METHODS.values():
-        grid = getattr(params, info.family)
-        variants = 1 + len(grid.variants) if info.has_variants else 1
-        count += len(grid.datasets) * len(grid.models) * variants * len(params.seeds) if info.stage else 0
-    return count
+def _refusals(arm: ArmPlan, params: Params, budget_unknown: bool) -> Iterator[str]:
+    """What the arm's method has against it."""
+    job, dataset = arm.job(params.seeds[0]), params.datasets.get(arm.cell.dataset)
+    source = SOURCES.get(dataset.source) if dataset else None
+    validated = not dataset or not source or bool(dataset.validation) or source.has_validation
+    if arm.faults:
+        yield from () if budget_unknown else arm.faults
+        return
+    if budget_unknown:
+        job = job.model_copy(update={"recipe": job.recipe.model_copy(update={"epochs": 100_000})})
+    network = ARCHITECTURES.get(job.network.arch)
+    if network is None or job.network.args.keys() <= network.args.keys():
+        for setting, fault in arm.method.check(job, arm.settings, network, validated):
+            yield f"{arm.key(setting)}: {fault}"
 
 
-def _unknown(key: str, name: str, known: Iterable[str]) -> str:
-    known = list(known)
-    nearest = get_close_matches(name, known, n=1)
-    hint = f"Did you mean `{nearest[0]}`?" if nearest else f"The choices are: {', '.join(known) or 'none yet'}"
-    return f"{key}: `{name}` is unknown. {hint}"
+def _clashes(arms: list[ArmPlan]) -> Iterator[str]:
+    jobs = [arm.job(0) for arm in arms]
+    for name in _repeats(job.name.rpartition("/")[0].lower() for job in jobs):
+        yield f"compare: two arms would both be stored as {name}. Give one another name, and set its `method`"
+    for stage in _repeats(job.stage.removesuffix("-0") for job in jobs if job.arm)[:1]:
+        yield f"compare: DVC joins names with -, and two stages would both be `{stage}`. Rename one, with _"
 
 
 def _repeats(values: Iterable[object]) -> list[object]:
@@ -71,6 +84,8 @@ def _names(params: Params) -> Iterator[str]:
         "models": list(params.models),
         "ine.variants": list(params.ine.variants),
         "transfer.variants": list(params.transfer.variants),
+        "compare.arms": list(params.compare.arms),
+        "compare.students": [student.name for student in params.compare.students],
     }
     for key, names in groups.items():
         for name in names:
@@ -91,23 +106,29 @@ def _references(params: Params) -> Iterator[str]:
     datasets = [*params.datasets, *params.own_datasets]
     for name, dataset in params.datasets.items():
         if dataset.source not in SOURCES:
-            yield _unknown(f"datasets.{name}.source", dataset.source, SOURCES)
-    compared = [method for method, info in METHODS.items() if info.compared]
-    yield from (_unknown("skip", method, compared) for method in params.skip if method not in compared)
+            yield unknown(f"datasets.{name}.source", dataset.source, SOURCES)
+    compared = [*(method for method, info in METHODS.items() if info.compared), *compare.names(params)]
+    yield from (unknown("skip", method, compared) for method in params.skip if method not in compared)
+    family: str
     for family in FAMILIES:
+        rated = [info.id for info in METHODS.values() if info.family == family and info.stage]
+        holders = {family: params, **{f"overrides.{i}.{family}": entry for i, entry in enumerate(params.overrides)}}
+        for key, holder in holders.items():
+            yield from (unknown(f"{key}.rates", m, rated) for m in getattr(holder, family).rates if m not in rated)
+    for family in SECTIONS:
         grid = getattr(params, family)
         for axis, known in (("datasets", datasets), ("models", list(params.models))):
             names = getattr(grid, axis)
-            yield from (_unknown(f"{family}.{axis}", name, known) for name in names if name not in known)
+            yield from (unknown(f"{family}.{axis}", name, known) for name in names if name not in known)
             yield from (f"{family}.{axis}: `{name}` is listed twice" for name in _repeats(names))
         axes = set(grid.datasets), set(grid.models), [PLAIN, *getattr(grid, "variants", ())]
         for joined in _repeats(map("-".join, product(*axes)))[:1]:
             yield f"{family}: DVC joins names with -, and two stages would both be `{joined}`. Rename one, with _"
     for index, override in enumerate(params.overrides):
         if override.dataset is not None and override.dataset not in datasets:
-            yield _unknown(f"overrides.{index}.dataset", override.dataset, datasets)
+            yield unknown(f"overrides.{index}.dataset", override.dataset, datasets)
         if override.model is not None and override.model not in params.models:
-            yield _unknown(f"overrides.{index}.model", override.model, params.models)
+            yield unknown(f"overrides.{index}.model", override.model, params.models)
 
 
 def _exists(path: Path) -> bool:
@@ -156,13 +177,13 @@ def _network(cell: Cell, family: str, params: Params, networks: Path) -> Iterato
     if cell.settings.nesterov and cell.settings.momentum == 0:
         yield f"{key}.nesterov: needs a momentum above 0"
     if network.arch in ARCHITECTURES:
-        yield from _built_in(cell, family, params)
+        yield from _arguments(cell)
     elif own := re.fullmatch(r"([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*):[A-Za-z_]\w*", network.arch):
         module = networks.joinpath(*own[1].split("."))
         if not _exists(module.with_suffix(".py")) and not _exists(module / "__init__.py"):
             yield f"{key}.arch: there is no {own[1].replace('.', '/')}.py in the study's networks/ folder"
     elif not re.fullmatch(rf"{TIMM}[\w.-]+", network.arch):
-        yield _unknown(f"{key}.arch", network.arch, [*ARCHITECTURES, f"{TIMM}NAME", "module:function"])
+        yield unknown(f"{key}.arch", network.arch, [*ARCHITECTURES, f"{TIMM}NAME", "module:function"])
     if family == "transfer" and network.weights is None and not network.arch.startswith(TIMM):
         yield f"{key}.weights: transfer starts from a file in networks/, or with `random` from the network as built"
 
@@ -174,48 +195,13 @@ def _stored_side(params: Params, name: str) -> int | None:
     return params.own_datasets[name].size if name in params.own_datasets else None
 
 
-def _built_in(cell: Cell, family: str, params: Params) -> Iterator[str]:
+def _arguments(cell: Cell) -> Iterator[str]:
     key, name, args = f"models.{cell.model}", cell.settings.arch, cell.settings.args
     arch = ARCHITECTURES[name]
     for argument, value in args.items():
         step, rest = arch.depth_rule if argument == "depth" else (1, 0)
         if argument not in arch.args:
-            yield _unknown(f"{key}.args", argument, arch.args)
+            yield unknown(f"{key}.args", argument, arch.args)
         elif type(value) is not int or not rest < value <= 100 * arch.args[argument] or (value - rest) % step:
             form = f"{step}n + {rest}" if step > 1 else "a whole number"
             yield f"{key}.args.{argument}: should be {form}, from {step + rest} to {100 * arch.args[argument]}"
-            return
-    if family == "ste":
-        if not arch.hidden_dense:
-            usable = ", ".join(name for name, other in ARCHITECTURES.items() if other.hidden_dense)
-            yield f"ste.models: {cell.model} ({name}) has no hidden dense layer for STE to replace. These do: {usable}"
-        return
-    features = arch.features_with({k: cast(int, v) for k, v in args.items() if k in arch.args})
-    plain = narrow(getattr(cell, family), FineTuning)
-    variants = {f"{family}.variants.{k}": overlay(plain, v) for k, v in getattr(params, family).variants.items()}
-    for where, tuning in {family: plain, **variants}.items():
-        if tuning.split and tuning.heads > features:
-            yield f"{where}.heads: {tuning.heads} is more than the {features} features of {cell.model} ({name})"
-        if tuning.head_init == "teacher" and not arch.linear_classifier:
-            yield f"{where}.head_init: `teacher` needs a classifier of one linear layer, and {name}'s has three"
-
-
-def _budget(cell: Cell, family: str, methods: list[str], params: Params) -> Iterator[str]:
-    where = f"{cell.model} on {cell.dataset}"
-    if cell.budget < 2 and any(
-        METHODS[m].family == family and METHODS[m].stage and METHODS[m].teacher for m in methods
-    ):
-        yield f"models.{cell.model}.epochs: a teacher and its student need at least 2 epochs between them"
-        return
-    switch = cell.teacher_epochs(cell.ine.alpha)
-    if family == "ine" and "ine_plus" in methods and cell.swa_start > switch:
-        yield f"swa.start: epoch {cell.swa_start} is too late for {where}: INE+ needs the average at epoch {switch}"
-    elif family == "ine" and "swa" in methods and cell.swa_start > cell.budget:
-        yield f"swa.start: epoch {cell.swa_start} is after the last of {where}, {cell.budget}"
-    if family == "ine" and "fge" in methods and cell.budget - switch < cell.fge.cycle // 2:
-        yield f"fge.cycle: {where} has {cell.budget - switch} epochs after its teacher, less than half a cycle"
-    dataset = params.datasets.get(cell.dataset)
-    source = SOURCES.get(dataset.source) if dataset else None
-    unvalidated = dataset and source and not dataset.validation and not source.has_validation
-    if family == "ste" and cell.ste.restore_best and unvalidated:
-        yield f"ste.restore_best: needs validation images, and datasets.{cell.dataset}.validation is 0"

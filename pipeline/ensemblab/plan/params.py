@@ -2,15 +2,13 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import ConfigDict, Field, field_validator
 
+from ensemblab import moved
 from ensemblab.config.pixels import Fit, Intensity
 from ensemblab.config.settings import (
-    Distillation,
     Epochs,
-    Fge,
     Network,
-    Penalty,
     Pixels,
     Positive,
     Precision,
@@ -19,10 +17,12 @@ from ensemblab.config.settings import (
     Seed,
     Settings,
     Share,
-    SteLayers,
     Weight,
 )
 from ensemblab.config.specs import Score, Trial
+from ensemblab.methods import fge, ine, ste, transfer
+
+__getattr__ = moved.names(Swa="plan.params.SwaSection")
 
 
 class Labelled(Settings):
@@ -51,11 +51,22 @@ class Model(Labelled, Network, Recipe):
     arch: str
 
 
-class Swa(Settings):
+class SwaSection(Settings):
     start: Epochs | Literal["auto"] = "auto"
     lr: Positive = 0.01
     keep_at: list[Share] = Field(default_factory=lambda: [0.6, 0.7, 0.8, 0.9])
     evaluate_every: Epochs = 5
+
+
+class FgeSection(fge.Fge.Settings):
+    lr_max: Positive = 1e-2
+    lr_min: Positive = 5e-4
+
+
+class Rates(Settings):
+    """A rate of its own for any of a section's methods."""
+
+    rates: dict[str, Positive] = Field(default_factory=dict)
 
 
 class Grid(Settings):
@@ -63,7 +74,7 @@ class Grid(Settings):
     models: list[str] = Field(default_factory=list)
 
 
-class FineTuning(Distillation):
+class FineTuning(ine.Ine.Settings):
     """INE at a rate of its own; in transfer, null stands for the model's."""
 
     lr: Positive | None = None
@@ -73,7 +84,7 @@ class Variant(Labelled, FineTuning):
     pass
 
 
-class IneSettings(FineTuning):
+class IneSettings(Rates, FineTuning):
     lr: Positive | None = 0.05
     alpha: Share = 0.8
 
@@ -82,7 +93,7 @@ class Ine(Grid, IneSettings):
     variants: dict[str, Variant] = Field(default_factory=dict)
 
 
-class SteSettings(SteLayers):
+class SteSettings(Rates, ste.Ste.Settings):
     """The last four replace the model's own, since the STE paper has its own protocol."""
 
     nesterov: bool = True
@@ -95,7 +106,7 @@ class Ste(Grid, SteSettings):
     pass
 
 
-class TransferSettings(FineTuning, Penalty):
+class TransferSettings(Rates, FineTuning, transfer.L2Sp.Settings):
     alpha: Share = 0.8
     weight_decay: Weight = 1e-4
 
@@ -104,13 +115,38 @@ class Transfer(Grid, TransferSettings):
     variants: dict[str, Variant] = Field(default_factory=dict)
 
 
+class ArmEntry(Labelled, Recipe):
+    """Only the keys that are written apply. Any other key is a setting of its method, which checks it."""
+
+    model_config = ConfigDict(extra="allow")
+
+    method: str | None = None
+
+
+class StudentEntry(ArmEntry):
+    name: str
+    teacher: str | None = None
+    alpha: Share = 0.8
+
+
+class Compare(Grid):
+    arms: dict[str, ArmEntry] = Field(default_factory=dict)
+    students: list[StudentEntry] = Field(default_factory=list)
+
+    @field_validator("arms", mode="before")
+    @classmethod
+    def _bare(cls, arms: object) -> object:
+        """`plain:` with nothing after it is `plain: {}`."""
+        return {name: {} if arm is None else arm for name, arm in arms.items()} if isinstance(arms, dict) else arms
+
+
 class Override(Network, Recipe):
     """Only the keys that are written apply. Without `dataset` or `model` they apply to all."""
 
     dataset: str | None = None
     model: str | None = None
-    swa: Swa = Swa()
-    fge: Fge = Fge()
+    swa: SwaSection = SwaSection()
+    fge: FgeSection = FgeSection()
     ine: IneSettings = IneSettings()
     ste: SteSettings = SteSettings()
     transfer: TransferSettings = TransferSettings()
@@ -127,11 +163,12 @@ class Params(Settings):
     datasets: dict[str, Dataset] = Field(default_factory=dict)
     own_datasets: dict[str, OwnDataset] = Field(default_factory=dict)
     models: dict[str, Model]
-    swa: Swa = Swa()
-    fge: Fge = Fge()
+    swa: SwaSection = SwaSection()
+    fge: FgeSection = FgeSection()
     ine: Ine = Ine()
     ste: Ste = Ste()
     transfer: Transfer = Transfer()
+    compare: Compare = Compare()
     overrides: Annotated[list[Override], Field(max_length=1000)] = Field(default_factory=list)
 
     @field_validator("trial", mode="before")

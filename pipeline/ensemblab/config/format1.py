@@ -1,0 +1,40 @@
+"""A job of format 1 had a field for each of the papers' methods, where it now has `settings`."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from ensemblab.config.methods import METHODS
+
+_INE = "heads split head_init objective noise strength reduction temperature mix scale"
+SECTIONS = {  # each field's keys, and the setting that each has become
+    "ine": {name: name for name in _INE.split()},
+    "l2sp": {"sp_body": "sp_body", "sp_head": "sp_head"},
+    "swa": {"start": "start", "lr": "swa_lr", "keep": "keep", "evaluate_every": "evaluate_every"},
+    "fge": {"cycle": "cycle", "lr_min": "lr_min"},
+    "ste": {name: name for name in ("decay", "restore_best", "dropout", "members", "p")},
+}
+_UNUSED = {"dense": ("dropout", "members", "p"), "dropout": ("members", "p")}
+
+
+class Section(BaseModel, extra="allow", frozen=True):
+    """One of those fields, as programs written for format 1 read it."""
+
+
+def migrated(job: dict[str, Any]) -> dict[str, Any]:
+    if not SECTIONS.keys() & job.keys():
+        return job
+    method, settings = job.get("method", ""), dict[str, Any]()
+    for field, names in SECTIONS.items():
+        settings |= {names.get(key, key): value for key, value in dict(job.get(field) or {}).items()}
+    for name in (*_UNUSED.get(method, ()), "lr_max"):  # that is the recipe's rate
+        settings.pop(name, None)
+    code = {"code": METHODS[method].code} if method in METHODS else {}
+    return {key: value for key, value in job.items() if key not in SECTIONS} | code | {"settings": settings}
+
+
+def section(field: str, settings: dict[str, Any], lr: float) -> Section | None:
+    """`lr` is the recipe's."""
+    found = {old: settings[new] for old, new in SECTIONS[field].items() if new in settings}
+    rest: dict[str, dict[str, Any]] = {"fge": {"lr_max": lr}, "ste": {"members": 1, "p": 0.0, "dropout": 0.0}}
+    return Section(**rest.get(field, {}) | found) if found else None

@@ -1,0 +1,225 @@
+"""Digests of what code computes: the parsed definitions that a name leads to, without what only people read."""
+
+import ast
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent.parent
+# These word messages or move files, and compute nothing.
+SILENT_MODULES = {"ensemblab.errors", "ensemblab.results.files", "ensemblab.training.gpus"}
+SILENT_CALLS = {"print", "warn"}
+SILENT_FIELDS = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx", "msg"}
+# What a method declares reaches its numbers through the spec, if at all. So do the values of settings.
+DECLARATIONS = {"id", "label", "baselines", "capturable", "starts_from", "recipe_defaults"}
+SPECS = {"Settings", "Job", "Recipe", "Network", "Teacher"}
+JOB_NAMES = {"name", "stage", "__getattr__", "_from_format_1"}
+
+Name = tuple[str, str]  # a module, and a name at its top level
+
+
+class Module:
+    def __init__(self, name: str, path: Path) -> None:
+        self.name, self.package = name, name if path.name == "__init__.py" else name.rpartition(".")[0]
+        self.tree = ast.parse(path.read_bytes(), path)
+        self.definitions: dict[str, list[ast.stmt]] = {}
+        self.effects: list[ast.stmt] = []  # whatever else runs on import
+        for node in self.tree.body:
+            if defined := _defined(node):
+                self.definitions.setdefault(defined, []).append(node)
+            elif not isinstance(node, (ast.Import, ast.ImportFrom)) and not _is_silent(node):
+                self.effects.append(node)
+
+    @cached_property
+    def imports(self) -> dict[str, str]:
+        """The dotted name that each imported name stands for."""
+        found: dict[str, str] = {}
+        for node in ast.walk(self.tree):
+            if isinstance(node, ast.Import):
+                found |= {alias.asname or alias.name: alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                base = self.package.rsplit(".", node.level - 1)[0] if node.level else ""
+                source = ".".join(filter(None, [base, node.module]))
+                for alias in node.names:
+                    name = f"{source}.*" if alias.name == "*" else alias.asname or alias.name
+                    found[name] = f"{source}.{alias.name}".lstrip(".")
+        return found
+
+
+class Source:
+    """The modules under `folders`, which are searched as sys.path is. Each is parsed once, when first needed."""
+
+    def __init__(self, *folders: Path) -> None:
+        self.folders = folders
+        self._modules: dict[str, Module | None] = {}
+
+    def module(self, name: str) -> Module | None:
+        if name not in self._modules:
+            top, *rest = name.split(".")
+            bases = [PACKAGE] if top == "ensemblab" else [folder / top for folder in self.folders]
+            stems = [base.joinpath(*rest) for base in bases]
+            paths = [path for stem in stems for path in (stem / "__init__.py", stem.with_suffix(".py"))]
+            self._modules[name] = next((Module(name, path) for path in paths if path.is_file()), None)
+        return self._modules[name]
+
+    def locate(self, dotted: str) -> Name | None:
+        """Where a dotted name is defined, through any re-exports. None for a library's."""
+        parts = dotted.split(".")
+        for cut in range(len(parts) - 1, 0, -1):
+            if module := self.module(".".join(parts[:cut])):
+                if parts[cut] in module.definitions:
+                    return module.name, parts[cut]
+                again = module.imports.get(parts[cut])
+                return self.locate(again) if again and again != dotted else None
+        return None
+
+    def digest(self, roots: Iterable[str], entries: Mapping[str, str | None] = {}) -> str:
+        """Of the dotted names in `roots`, and all of ensemblab that they use.
+
+        `entries` names tables of which one entry counts, and with None, names that do not count at all.
+        """
+        texts: set[str] = set()
+        waiting = [(name, frozenset[str]()) for name in map(self.locate, roots) if name]
+        seen = set(waiting)
+        while waiting:
+            (home, name), overridden = waiting.pop()
+            module = self.module(home)
+            if not module or home in SILENT_MODULES or entries.get(name, "") is None:
+                continue
+            for node in (*module.definitions[name], *module.effects):
+                kept = _entry(node, entries[name]) if name in entries else _without(node, overridden)
+                text, used = _dump(kept)
+                texts.add(text)
+                bases = {ast.unparse(base) for base in getattr(kept, "bases", ())}
+                for dotted in (dotted for dotted in used if not dotted.endswith(".Settings")):
+                    target = self._resolve(module, dotted)
+                    step = (target, _overriding(node, overridden) if dotted in bases else frozenset[str]())
+                    if target is None and (library := module.imports.get(first := dotted.partition(".")[0])):
+                        texts.add(f"{first} = {library}")
+                    elif target and step not in seen:
+                        seen.add((target, step[1]))
+                        waiting.append((target, step[1]))
+        return _short(texts)
+
+    def own_digest(self, home: str, name: str) -> tuple[str, set[Name]]:
+        """Of a user's class, with the parts of ensemblab that it uses.
+
+        Such code may find things in ways that no parser sees, so all of every file that it imports counts, apart
+        from plain classes of its own file that nothing else there names.
+        """
+        texts: set[str] = set()
+        parts: set[Name] = set()
+        waiting, seen = [home], {home}
+        while waiting:
+            module = self.module(waiting.pop())
+            if module is None:
+                continue
+            nodes = _needed(module, name) if module.name == home else module.tree.body
+            text, used = _dump([node for node in nodes if not isinstance(node, (ast.Import, ast.ImportFrom))])
+            texts |= {text, *(f"{key} = {value}" for key, value in module.imports.items() if _uses(used, key))}
+            targets = filter(None, (self._resolve(module, dotted) for dotted in used))
+            parts |= {target for target in targets if target[0].partition(".")[0] == "ensemblab"}
+            for pieces in (dotted.split(".") for dotted in module.imports.values() if "ensemblab" not in dotted[:9]):
+                new = {".".join(pieces[:cut]) for cut in range(1, len(pieces) + 1)} - seen
+                seen |= new
+                waiting += new
+        return _short(texts), {part for part in parts if part[0] not in SILENT_MODULES}
+
+    def _resolve(self, module: Module, dotted: str) -> Name | None:
+        if (first := dotted.partition(".")[0]) in module.definitions:
+            return module.name, first
+        imported = (value + dotted[len(key) :] for key, value in module.imports.items() if _uses([dotted], key))
+        return next(filter(None, map(self.locate, imported)), None)
+
+
+def _uses(names: Iterable[str], imported: str) -> bool:
+    return any(f"{name}.".startswith(f"{imported}.") for name in names)
+
+
+def _short(texts: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(sorted(texts)).encode()).hexdigest()[:16]
+
+
+def _defined(node: ast.AST) -> str | None:
+    if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+        return node.name
+    targets = node.targets if isinstance(node, ast.Assign) else [node.target] if isinstance(node, ast.AnnAssign) else []
+    return targets[0].id if len(targets) == 1 and isinstance(targets[0], ast.Name) else None
+
+
+def _needed(module: Module, name: str) -> list[ast.stmt]:
+    body = module.tree.body
+    spare = {node.name: node for node in body if isinstance(node, ast.ClassDef) and not node.decorator_list}
+    used = {name}
+    while True:
+        spare = {key: node for key, node in spare.items() if not _uses(used, key)}
+        nodes = [node for node in body if node not in spare.values()]
+        if not any(_uses(used := _dump(nodes)[1], key) for key in spare):
+            return nodes
+
+
+def _entry(node: ast.stmt, key: str | None) -> object:
+    table = getattr(node, "value", None)
+    if not isinstance(table, ast.Dict):
+        return node
+    return [value for name, value in zip(table.keys, table.values, strict=True) if getattr(name, "value", "") == key]
+
+
+def _overriding(node: ast.stmt, overridden: frozenset[str]) -> frozenset[str]:
+    """The methods of a class's bases that it replaces, and never calls."""
+    own = {member.name for member in getattr(node, "body", ()) if isinstance(member, ast.FunctionDef)}
+    reached = (inner for inner in ast.walk(node) if isinstance(inner, ast.Attribute))
+    return (overridden | own) - {inner.attr for inner in reached if getattr(inner.value, "id", "") != "self"}
+
+
+def _without(node: ast.stmt, members: frozenset[str]) -> ast.stmt:
+    if not isinstance(node, ast.ClassDef) or not members:
+        return node
+    return ast.ClassDef(**{**vars(node), "body": [member for member in node.body if _defined(member) not in members]})
+
+
+def _is_silent(node: object, owner: str = "") -> bool:
+    """`owner` is the class that `node` is a member of."""
+    if isinstance(node, ast.Expr):
+        call = getattr(getattr(node.value, "func", None), "id", None)
+        return isinstance(node.value, ast.Constant) or call in SILENT_CALLS
+    if isinstance(node, ast.FunctionDef) and owner:
+        return (node.name == "check" and bool(node.decorator_list)) or (owner == "Job" and node.name in JOB_NAMES)
+    if isinstance(node, (ast.Assign, ast.AnnAssign)) and owner:
+        return _defined(node) in DECLARATIONS or (owner in SPECS and isinstance(node, ast.AnnAssign))
+    return isinstance(node, ast.Pass)
+
+
+def _is_message(node: ast.AST) -> bool:
+    return isinstance(node, ast.Raise) or (
+        isinstance(node, ast.Call) and _dotted(node.func) in ("UserError", "Diverged")
+    )
+
+
+def _dump(tree: object) -> tuple[str, set[str]]:
+    """The code as text, and the dotted names in it. Unlike `ast.dump`'s, the text is the same in any Python."""
+    used: set[str] = set()
+
+    def words(node: object, owner: str = "") -> Iterator[str]:
+        if isinstance(node, list):
+            yield from ("[", *(word for item in node if not _is_silent(item, owner) for word in words(item)), "]")
+        elif isinstance(node, (ast.Name, ast.Attribute)) and (dotted := _dotted(node)):
+            used.add(dotted)
+            yield dotted
+        elif isinstance(node, ast.AST):
+            yield type(node).__name__
+            for field, value in ast.iter_fields(node) if not _is_message(node) else ():
+                if field not in SILENT_FIELDS and value not in (None, []):
+                    yield field
+                    yield from words(value, node.name if isinstance(node, ast.ClassDef) else "")
+        else:
+            yield ascii(node)
+
+    return " ".join(words(tree)), used
+
+
+def _dotted(node: ast.AST) -> str | None:
+    if isinstance(node, ast.Attribute) and (owner := _dotted(node.value)):
+        return f"{owner}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else None

@@ -1,0 +1,18 @@
+"""Networks that predict together."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+
+class Members(nn.ModuleList):
+    """Images to (members, batch, classes) logits."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return torch.stack([network(images) for network in self])
+
+
+def pool(logits: Tensor) -> Tensor:
+    """The logits of the mean probabilities of (members, batch, classes) logits. One network's stay as they are."""
+    return logits.log_softmax(-1).logsumexp(0) - math.log(logits.shape[0]) if logits.ndim == 3 else logits

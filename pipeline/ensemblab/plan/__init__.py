@@ -1,0 +1,1 @@
+"""From params.yaml to arms, and from arms to jobs."""

@@ -1,0 +1,67 @@
+"""An arm: a method with its settings and recipe, on one data set and model. Every section resolves to these."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ensemblab.config.catalog import TIMM
+from ensemblab.config.methods import MethodInfo
+from ensemblab.config.numerics import register
+from ensemblab.config.settings import Network, Recipe, Settings
+from ensemblab.config.specs import Job, Teacher
+from ensemblab.plan.cell import Cell, narrow
+from ensemblab.training.method import Method
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArmPlan:
+    """`identity` has the job's `method`, and its `variant` or `arm`. `teacher.run` lacks its seed.
+
+    For messages, `where` is the key under which its settings are written, and `rate_key` that of its rate.
+    `faults` are about its budget.
+    """
+
+    info: MethodInfo
+    identity: dict[str, Any]
+    method: type[Method]
+    settings: Settings
+    cell: Cell
+    recipe: Recipe
+    teacher: Teacher | None = None
+    where: str
+    rate_key: str
+    skipped: bool = False
+    faults: list[str] = field(default_factory=list)
+
+    def key(self, setting: str) -> str:
+        return f"{self.where}.{setting}" if setting else self.where
+
+    def job(self, seed: int, **more: Any) -> Job:
+        teacher = self.teacher and self.teacher.model_copy(update={"run": f"{self.teacher.run}/seed{seed}"})
+        code = str(self.info.code)
+        # A setting that no release has had is left out at its default, so that adding one changes no key.
+        settings, released = self.settings.model_dump(mode="json"), register()["defaults"].get(code)
+        chosen = self.settings.model_dump(exclude_defaults=True)
+        return Job(
+            **self.identity,
+            code=code,
+            dataset=self.cell.dataset,
+            model=self.cell.model,
+            seed=seed,
+            network=self.network,
+            recipe=self.recipe,
+            teacher=teacher,
+            settings={k: v for k, v in settings.items() if released is None or k in released or k in chosen},
+            **more,
+        )
+
+    @property
+    def network(self) -> Network:
+        """In a spec, `weights` is "pretrained", a file in networks/, or None for random ones."""
+        model = self.cell.settings
+        published = model.weights is None and self.info.family == "transfer" and model.arch.startswith(TIMM)
+        weights = "pretrained" if published else None if model.weights == "random" else model.weights
+        return narrow(model, Network, weights=weights)
+
+
+def too_short(budget: int, key: str) -> list[str]:
+    return [f"{key}: a teacher and its student need at least 2 epochs between them"] * (budget < 2)

@@ -1,0 +1,202 @@
+"""How the section `compare` resolves to arms: any methods, each with its own settings and recipe."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+
+from pydantic import ValidationError
+
+from ensemblab.config.methods import METHODS, PLAIN, MethodInfo
+from ensemblab.config.settings import Recipe, Settings
+from ensemblab.config.specs import OWN, Teacher
+from ensemblab.errors import UserError
+from ensemblab.methods import built_in, load
+from ensemblab.methods.sgd import Plain, Sgd
+from ensemblab.plan.arms import ArmPlan, too_short
+from ensemblab.plan.cell import Cell, narrow, overlay, resolve, teacher_epochs
+from ensemblab.plan.declarations import mistakes
+from ensemblab.plan.faults import describe, unknown
+from ensemblab.plan.papers import wanted_methods
+from ensemblab.plan.params import ArmEntry, Params, StudentEntry
+from ensemblab.study import Study
+from ensemblab.training.method import Method
+
+ENSEMBLE = next(info for info in METHODS.values() if info.pools == "seeds")
+OWN_METHOD = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*:[A-Za-z_]\w*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Contender:
+    """An entry of `arms` or `students`, with its method found and its settings checked."""
+
+    name: str
+    where: str
+    entry: ArmEntry
+    method: type[Method]
+    code: str
+    settings: Settings
+
+    @property
+    def method_name(self) -> str:
+        return self.entry.method or self.name
+
+    @property
+    def label(self) -> str:
+        stock = self.name == self.method_name or self.code.startswith(OWN)
+        return self.entry.label or (vars(self.method).get("label") if stock else None) or self.name
+
+    @property
+    def teacher(self) -> str | None:
+        return (
+            (self.entry.teacher or self.method.starts_from or PLAIN) if isinstance(self.entry, StudentEntry) else None
+        )
+
+
+def names(params: Params) -> list[str]:
+    return [name for name, _, _ in _entries(params, skipping=False)]
+
+
+def arm_count(params: Params) -> int:
+    grid = params.compare
+    return len(grid.datasets) * len(grid.models) * (len(names(params)) + len(grid.students))
+
+
+def _entries(params: Params, skipping: bool = True) -> list[tuple[str, str, ArmEntry]]:
+    """Names, keys and entries. Plain training comes first, and is added where it is missing."""
+    grid = params.compare
+    found = [(name, f"compare.arms.{name}", entry) for name, entry in grid.arms.items()]
+    first = next((each for name in (Plain.id, Sgd.id) for each in found if each[0] == name), None)
+    found = [first or (PLAIN, f"compare.arms.{PLAIN}", ArmEntry()), *(each for each in found if each is not first)]
+    found += [(entry.name, f"compare.students.{index}", entry) for index, entry in enumerate(grid.students)]
+    return [each for each in found if not skipping or each[0] not in params.skip]
+
+
+def _contender(name: str, where: str, entry: ArmEntry, study: Study) -> Contender:
+    """Raises a UserError with a line for each mistake."""
+    written = entry.method or name
+    if written == ENSEMBLE.id:
+        raise UserError(f"{where}: the deep ensemble trains nothing, and is made of the plain arm's seeds unasked")
+    if method := built_in().get(written):
+        code = f"{method.__module__.removeprefix('ensemblab.methods.')}:{method.__name__}"
+    elif OWN_METHOD.fullmatch(written):
+        try:
+            method = load(code := OWN + written, study.root)
+        except UserError as error:
+            raise UserError(f"{where}.method: {error}") from error
+        if faults := [f"{where}.method: in {written}, {mistake}" for mistake in mistakes(method)]:
+            raise UserError("\n".join(faults))
+    else:
+        raise UserError(unknown(where + ".method" * bool(entry.method), written, [*built_in(), "module:Class"]))
+    try:
+        return Contender(name, where, entry, method, code, method.Settings.model_validate(entry.model_extra or {}))
+    except ValidationError as error:
+        lines = describe(error.errors(), method.Settings, list(type(entry).model_fields))
+        raise UserError("\n".join(f"{where}.{line}" for line in lines)) from error
+
+
+def _teacher(student: Contender, params: Params, study: Study) -> Contender:
+    """An arm of that name lends its settings and recipe; else a method has its defaults."""
+    name, key = str(student.teacher), f"{student.where}.teacher"
+    entries = _entries(params, skipping=False)
+    listed = entries[0] if name == PLAIN else next((each for each in entries if each[0] == name), None)
+    if not listed and name not in built_in() and not OWN_METHOD.fullmatch(name):
+        raise UserError(unknown(key, name, [*params.compare.arms, *built_in()]))
+    teacher = _contender(*listed or (name.rpartition(":")[2], key, ArmEntry(method=name)), study)
+    if teacher.teacher or teacher.method.starts_from:
+        raise UserError(f"{key}: {name} is a student itself, and a teacher starts from the model's own weights")
+    if teacher.code.startswith(OWN) and not teacher.method.build.__module__.startswith("ensemblab."):
+        raise UserError(f"{key}: {name} builds a model of its own, and a student starts from the plain network")
+    return teacher
+
+
+def problems(params: Params, study: Study) -> Iterator[str]:
+    grid, entries = params.compare, _entries(params, skipping=False)
+    if (grid.arms or grid.students) and not {"datasets", "models"} <= grid.model_fields_set:
+        yield "compare: list its `datasets` and `models`; [] trains nothing"
+    known = [word for name, _, entry in entries for word in (name, entry.method) if word]
+    for name, where, entry in entries:
+        try:
+            contender = _contender(name, where, entry, study)
+            if contender.teacher:
+                _teacher(contender, params, study)
+            elif contender.method.starts_from:
+                yield f"{where}: {contender.method_name} continues from a teacher, so list it under compare.students"
+        except UserError as error:
+            yield from str(error).splitlines()
+            continue
+        for baseline in vars(contender.method).get("baselines", ()) if contender.code.startswith(OWN) else ():
+            if baseline == ENSEMBLE.id:
+                yield f"{where}.method: its baseline {baseline} is one result of all seeds, so no seed pairs with it"
+            elif baseline not in known:
+                yield unknown(f"{where}.method: among the arms, its baseline", baseline, dict.fromkeys(known))
+
+
+def arms(params: Params, study: Study) -> Iterator[ArmPlan]:
+    """`params` must have no `problems`. Students with the same teacher and share of the budget share its runs."""
+    grid = params.compare
+    contenders = [_contender(*entry, study) for entry in _entries(params)] if grid.datasets and grid.models else []
+    ids = {each.name: _id(each.name, params) for each in contenders}
+    plain = _entries(params, skipping=False)[0][0]
+    for dataset, model in product(grid.datasets, [model for model in grid.models if model in params.models]):
+        cell, teachers = resolve(params, dataset, model), set[str]()
+        for each in contenders:
+            wanted = [plain, *each.method.baselines]
+            named = [name for name in wanted if name in ids]
+            named += [other.name for other in contenders if other.method_name in set(wanted) - {plain, *named}]
+            baselines = tuple(dict.fromkeys(ids[name] for name in named if name != each.name))
+            info = MethodInfo(ids[each.name], each.label, "compare", baselines=baselines, plain=each.name == plain)
+            arm = _arm(each, cell, params, info)
+            if isinstance(each.entry, StudentEntry):
+                budget, tutor = arm.recipe.epochs, _teacher(each, params, study)
+                switch = teacher_epochs(each.entry.alpha, budget)
+                tutor = replace(tutor, name=f"{tutor.name}-teacher{switch}", entry=_named(tutor))
+                if tutor.name not in teachers:
+                    teachers.add(tutor.name)
+                    info = MethodInfo(tutor.name, "Teacher", "compare", compared=False)
+                    yield _lasting(_arm(tutor, cell, params, info), switch)
+                arm = replace(
+                    _lasting(arm, max(1, budget - switch)),
+                    info=replace(arm.info, stage="student", teacher=tutor.name),
+                    teacher=Teacher(run=f"{dataset}/{model}/{tutor.name}", weights="final", epochs=switch),
+                    faults=too_short(budget, f"{each.where}.epochs"),
+                )
+            yield arm
+
+
+def ensemble(params: Params) -> dict[str, MethodInfo]:
+    """The deep ensemble of the plain arm's seeds, unless either is skipped."""
+    plain, grid = _entries(params, skipping=False)[0][0], params.compare
+    if not (grid.datasets and grid.models) or {plain, ENSEMBLE.id} & set(params.skip):
+        return {}
+    name = _id(ENSEMBLE.id, params)
+    return {name: replace(ENSEMBLE, id=name, family="compare", teacher=_id(plain, params))}
+
+
+def _id(name: str, params: Params) -> str:
+    """Its name in the report, where one of the papers' sections may have an arm of that name too."""
+    return f"compare-{name}" if name in wanted_methods(params) else name
+
+
+def _named(contender: Contender) -> ArmEntry:
+    return contender.entry.model_copy(update={"method": contender.method_name})
+
+
+def _lasting(arm: ArmPlan, epochs: int) -> ArmPlan:
+    return replace(arm, recipe=arm.recipe.model_copy(update={"epochs": epochs}))
+
+
+def _arm(each: Contender, cell: Cell, params: Params, info: MethodInfo) -> ArmPlan:
+    recipe = overlay(narrow(cell.settings, Recipe, **each.method.recipe_defaults), each.entry)
+    arm = ArmPlan(
+        info=replace(info, stage="train", code=each.code),
+        identity={"method": each.method_name, "arm": each.name},
+        method=each.method,
+        settings=each.settings,
+        cell=cell,
+        recipe=recipe,
+        where=each.where,
+        rate_key=f"{each.where}.lr" if "lr" in each.entry.model_fields_set else cell.written_at("lr"),
+        faults=[f"{each.where}.nesterov: needs a momentum above 0"] * (recipe.nesterov and not recipe.momentum),
+    )
+    return _lasting(arm, min(recipe.epochs, params.trial.epochs)) if params.trial else arm

@@ -1,0 +1,42 @@
+"""The results that pool several runs, put together once for the report and the export."""
+
+from dataclasses import dataclass
+
+from ensemblab.config.methods import MethodInfo, run_name
+from ensemblab.config.specs import Job, Plan
+
+
+@dataclass(frozen=True)
+class Member:
+    """A job's predictor or, with `weights`, that one network of it. `scored_in` is the run and array of its logits."""
+
+    job: Job
+    scored_in: tuple[str, str]
+    weights: str | None = None
+
+    @classmethod
+    def whole(cls, job: Job) -> "Member":
+        return cls(job, (job.name, "logits"))
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    """A result that averages its members' probabilities, and trains nothing."""
+
+    info: MethodInfo
+    members: list[Member]
+
+
+def ensembles(plan: Plan) -> dict[str, Ensemble]:
+    """By their names in runs.csv."""
+    jobs, found = {job.name: job for job in plan.jobs}, dict[str, Ensemble]()
+    for info in (info for info in plan.infos.values() if info.pools):
+        for job in (job for job in plan.jobs if plan.info(job).id == info.teacher):
+            if info.pools == "seeds":
+                name = f"{job.dataset}/{job.model}/{info.id}"
+                found.setdefault(name, Ensemble(info, [])).members.append(Member.whole(job))
+            elif job.teacher:
+                teacher = Member(jobs[job.teacher.run], (job.name, "teacher"), job.teacher.weights)
+                name = run_name(job.dataset, job.model, info.id, job.variant, job.seed)
+                found[name] = Ensemble(info, [Member.whole(job), teacher])
+    return found

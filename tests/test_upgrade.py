@@ -1,0 +1,107 @@
+"""Upgrading a real study of format 1, which the released code made: trained, swept, and interrupted in a new seed.
+
+fixtures/format1-study.zip has its code, DVC's cache and the checkpoint; only git's history, the bundled sample
+and the reports' pages and figures are left out. Never regenerate it.
+"""
+
+import json
+import re
+import zipfile
+
+import pytest
+
+from ensemblab import __version__
+from ensemblab.config.plan import read_plan
+from ensemblab.errors import UserError
+from ensemblab.results.folder import read_run
+from ensemblab.studies import upgrade
+from ensemblab.study import Study
+from studies import REPOSITORY, edit_params, run
+
+OFF = {"ENSEMBLAB_MIRROR": "off"}
+
+
+@pytest.fixture
+def old(tmp_path):
+    with zipfile.ZipFile(REPOSITORY / "tests" / "fixtures" / "format1-study.zip") as archive:
+        archive.extractall(tmp_path / "old study")
+    study = Study.at(tmp_path / "old study")
+    run(study, "git", "init")
+    return study
+
+
+def files(study):
+    found = (path for path in study.root.rglob("*") if path.is_file())
+    return {
+        path: path.read_bytes()
+        for path in found
+        if not {"tmp", "__pycache__", ".git"} & {*path.relative_to(study.root).parts}
+    }
+
+
+def trained(output):
+    return re.findall(r"(?m)^(\S+): on ", output)
+
+
+def test_until_it_is_upgraded_it_runs_its_own_code_and_a_preview_changes_nothing(old):
+    before = files(old)
+    assert (
+        f"{__version__} is installed. This study runs its own copy, 0.1.0" in run(old, "ensemblab", "--version").stdout
+    )
+    assert "6 jobs, 20 epochs" in run(old, "ensemblab", "check").stdout
+    assert "3 runs kept, 0 stale, 3 untrained" in run(old, "ensemblab", "upgrade", "--dry-run").stdout
+    assert files(old) == before
+    edit_params(old, compare={})
+    assert "compare: unknown key" in run(old, "ensemblab", "check", check=False).stdout
+
+
+def test_an_interrupted_upgrade_is_finished_by_the_next_and_nothing_is_trained_again(old, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    runs = {path: path.read_bytes() for path in old.root.glob("runs/*/*/*/seed1/**/*") if path.is_file()}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(upgrade, "write_plan", interrupt)
+        upgrade.apply(old, upgrade.preview(old), set_aside=False)
+    assert "Finish it: ensemblab upgrade" in run(old, "dvc", "repro", check=False).stdout
+    assert "3 runs kept" in run(old, "ensemblab", "upgrade").stdout
+    assert not (old.root / "pipeline").exists()
+
+    output = run(old, "dvc", "repro", **OFF).stdout
+    assert sorted(trained(output)) == [f"toy/cnn/{arm}/seed2" for arm in ("ine-plain", "sgd", "sgd_teacher")]
+    assert re.findall(r"(\S+): resuming after epoch", output) == ["toy/cnn/sgd/seed2"]
+    assert "ingest@toy" not in re.findall(r"Running stage '(.+)'", output)
+    assert {path: path.read_bytes() for path in runs} == runs
+    assert "Mixed numerics" not in (old.reports / "index.html").read_text(encoding="utf-8")
+
+    edit_params(old, seeds=[1], ine__heads=1)  # a point of its sweep, which only DVC's cache has
+    assert trained(run(old, "dvc", "repro", **OFF).stdout) == []
+    record = read_run(old.run("toy/cnn/ine-plain/seed1")).record
+    assert (record.format, record.job.ine.heads, record.job in read_plan(old).jobs) == (1, 1, True)
+
+
+def test_edits_to_its_copy_of_the_code_stop_the_upgrade_or_are_set_aside(old):
+    edits = {
+        "pipeline/ensemblab/methods/mine.py": "NEW = 1\n",
+        "dvc.yaml": (old.root / "dvc.yaml").read_text() + "# Mine\n",
+    }
+    for name, text in edits.items():
+        (old.root / name).write_text(text)
+    before, found = files(old), upgrade.preview(old)
+    with pytest.raises(UserError, match=r"you edited: dvc\.yaml, pipeline/ensemblab/methods/mine\.py"):
+        upgrade.apply(old, found, set_aside=False)
+    assert files(old) == before
+    upgrade.apply(old, found, set_aside=True)
+    assert {name: (old.root / "edits" / name).read_text() for name in edits} == edits
+
+
+def test_the_preview_says_why_a_run_goes_stale(old):
+    record = json.loads((path := old.run("toy/cnn/sgd_teacher/seed1") / "run.json").read_bytes())
+    path.write_text(json.dumps(record | {"inputs": record["inputs"] | {"code": "edited"}}))
+    (old.root / ".dvc" / "cache").rename(old.root / "elsewhere")
+    edit_params(old, ine__rates={"sgd_teacher": 0.05, "sgd": 0.01})
+    assert upgrade.preview(old).stale == {
+        "toy/cnn/sgd/seed1": "params.yaml has changed since it trained",
+        "toy/cnn/sgd_teacher/seed1": "it was trained by edited code",
+        "toy/cnn/ine-plain/seed1": "its teacher is stale",
+    }
