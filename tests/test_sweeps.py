@@ -11,6 +11,7 @@ import pytest
 from ensemblab.plan.load import read_yaml
 from ensemblab.study import Study
 from ensemblab.tracking.store import open_store
+from ensemblab.tracking.sync import sync
 from studies import edit_params, make_study, run, tiny_params, write_npz
 
 HEADS = ["1", "2", "4", "8"]
@@ -86,6 +87,27 @@ def test_every_points_curves_are_in_mlflow_under_the_sweep(swept):
         assert by_id[point.data.tags[PARENT]].info.run_name == "sweep ine.heads"
     shared = {run.data.tags["method"] for run in runs if run.data.tags.get("sweep.ine.heads") == "shared"}
     assert shared == {"sgd_teacher", "swa", *STE_ARMS}
+
+
+@pytest.mark.parametrize("recorded", [True, False], ids=["with points.json", "from its table alone"])
+def test_sync_rebuilds_the_sweep_from_dvcs_experiments(swept, copied, recorded):
+    def shape(study):
+        client, runs = mlflow_runs(study)
+        names = {run.info.run_id: run.info.run_name for run in runs}
+        return {
+            (run.info.run_name, names.get(run.data.tags.get(PARENT)), run.data.tags.get("rank")): (
+                run.data.params,
+                run.data.metrics,
+                [file.path for file in client.list_artifacts(run.info.run_id)],
+            )
+            for run in runs
+        }
+
+    if not recorded:
+        (copied.reports / "sweeps" / "ine.heads" / "points.json").unlink()
+    assert sync(copied, open_store(copied)) > 0
+    assert shape(copied) == shape(swept.study)
+    assert sync(copied, open_store(copied)) == 0
 
 
 def test_the_workspace_is_left_as_it_was(swept):

@@ -54,8 +54,10 @@ def sweep_study(study: Study, arguments: Sequence[str], asked: Resources, name: 
         folder = study.reports / "sweeps" / name
         edited = edited_since(snapshot, scratch)
         files = write_sweep(ranking, folder)
-        carry_report(snapshot, [row.tried.experiment for row in ranking.rows if not row.tried.error], files, scratch)
-    mirror.group(list(_members(ranking)), files)
+        members = list(_members(ranking))
+        kept = [*files, mirror.record(members)]
+        carry_report(snapshot, [row.tried.experiment for row in ranking.rows if not row.tried.error], kept, scratch)
+    mirror.group(members, files)
     print(f"\n{describe(ranking)}\nThe table, plot and runs are in {folder}", flush=True)
     if ranking.winner:
         command = shlex.join(["dvc", "exp", "apply", ranking.winner.tried.experiment])

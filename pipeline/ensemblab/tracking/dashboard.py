@@ -13,14 +13,58 @@ import psutil
 from ensemblab.errors import UserError
 from ensemblab.study import Study
 from ensemblab.tracking.store import PRIVATE, Store, local_address, server_address
+from ensemblab.tracking.tags import REPORT
+from ensemblab.tracking.views import CURRENT_RUNS, STUDENTS, run_link, view_link
 
 # The job runner alone would take gigabytes, and the model catalogue is fetched from the internet.
 LEAN = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_MODEL_CATALOG_URI": ""}
+EVERYWHERE = ("0.0.0.0", "::")
 
 
 def runs_link(base: str, store: Store) -> str:
-    """MLflow's front page is about language models, so the link goes straight to the study's runs."""
-    return f"{base.rstrip('/')}/#/experiments/{store.experiment_id}/runs?workflowType=machine_learning"
+    return f"{base.rstrip('/')}/{view_link(store, 'runs')}"
+
+
+def other_links(base: str, store: Store) -> dict[str, str]:
+    links = {"Accuracy by method": view_link(store, "accuracy")}
+    if store.client.search_runs([store.experiment_id], STUDENTS, max_results=1):
+        links["KL curves"] = view_link(store, "kl")
+    for report in store.client.search_runs([store.experiment_id], f"{CURRENT_RUNS} AND tags.method = '{REPORT}'"):
+        links["Report"] = run_link(store, report.info.run_id, "index.html")
+    return {title: f"{base.rstrip('/')}/{link}" for title, link in links.items()}
+
+
+def admitted(host: str, port: int) -> dict[str, str]:
+    """MLflow answers 403 unless told the names that browsers call it by. Not `*`, which admits any web page."""
+    from mlflow.server.security_utils import get_default_allowed_hosts
+
+    names = {host}
+    if host in EVERYWHERE:
+        addresses = (address for found in psutil.net_if_addrs().values() for address in found)
+        names |= {a.address.partition("%")[0] for a in addresses if a.family in (socket.AF_INET, socket.AF_INET6)}
+    if host != "127.0.0.1":
+        machine = socket.gethostname().lower()
+        names |= {machine, f"{machine}.local", socket.getfqdn().lower()}
+    theirs = _listed("MLFLOW_SERVER_ALLOWED_HOSTS")
+    plain = [*map(_in_address, sorted(names)), *(name for name in theirs if not {":", "*"} & set(name))]
+    hosts = [f"{name.lower()}:{port}".removesuffix(":80") for name in plain]
+    origins = [f"http://{name}" for name in hosts + theirs if name != "*"]
+    return {
+        "MLFLOW_SERVER_ALLOWED_HOSTS": ",".join([*get_default_allowed_hosts(), *hosts, *theirs]),
+        "MLFLOW_SERVER_CORS_ALLOWED_ORIGINS": ",".join(origins + _listed("MLFLOW_SERVER_CORS_ALLOWED_ORIGINS")),
+    }
+
+
+def _listed(variable: str) -> list[str]:
+    return os.environ.get(variable, "").replace(",", " ").split()
+
+
+def _in_address(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+def _family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
 @contextmanager
@@ -34,7 +78,7 @@ def serving(study: Study, host: str, port: int) -> Iterator[tuple[str, subproces
         server = subprocess.Popen(
             [sys.executable, "-m", "mlflow", "server", *options, "--workers", "1"],
             cwd=study.home,
-            env={**environment, **LEAN, **PRIVATE},
+            env={**environment, **LEAN, **PRIVATE, **admitted(host, port)},
             stdout=subprocess.DEVNULL if server_address() else output,  # it could print the database's password
             stderr=subprocess.STDOUT,
         )
@@ -43,23 +87,26 @@ def serving(study: Study, host: str, port: int) -> Iterator[tuple[str, subproces
             if server.poll() is not None:
                 raise UserError(f"The MLflow server did not start. Its output is in {log}")
             time.sleep(0.2)
-        yield f"http://{host}:{port}", server
+        yield f"http://{socket.gethostname() if host in EVERYWHERE else _in_address(host)}:{port}", server
     finally:
         _stop(server)
 
 
 def _free_port(host: str, wanted: int) -> int:
-    with socket.socket() as probe:
+    with socket.socket(_family(host)) as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             probe.bind((host, wanted))
         except OSError:
-            probe.bind((host, 0))
+            try:
+                probe.bind((host, 0))
+            except OSError as error:
+                raise UserError(f"--host: {host} is no address of this machine. 0.0.0.0 stands for all.") from error
         return int(probe.getsockname()[1])
 
 
 def _listens(host: str, port: int) -> bool:
-    with socket.socket() as probe:
+    with socket.socket(_family(host)) as probe:
         return probe.connect_ex((host, port)) == 0
 
 

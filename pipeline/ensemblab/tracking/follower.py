@@ -19,7 +19,8 @@ from ensemblab.results.files import atomic
 from ensemblab.results.live import live_files, owner_lock, unowned
 from ensemblab.study import Study
 from ensemblab.tracking.mirror import mirror_live
-from ensemblab.tracking.store import open_store, outage
+from ensemblab.tracking.places import arrange
+from ensemblab.tracking.store import open_store, outage, with_remedies
 
 PATIENCE = 8.0  # seconds that a finished job may wait for the mirror
 POLL, RETRY = 0.5, 30.0
@@ -72,13 +73,21 @@ def follow(study: Study, command: int) -> None:
     """The mirror process. Its last pass, after the command has ended, marks the runs that were killed with it."""
     trouble, process = _trouble_file(study, command), psutil.Process(command)
     store, seen, due = None, dict[str, tuple[int, bool]](), 0.0
+    arranged, rested = set[tuple[str, bool]](), 0.0
     with owner_lock(trouble):
         while True:
             last = not _lives(process)
             if last or time.monotonic() >= due:
                 try:
-                    store = store or open_store(study)
-                    mirror_live(study, store, seen)
+                    with with_remedies(study):
+                        store = store or open_store(study)
+                        mirror_live(study, store, seen)
+                        jobs = {(name, ended) for name, (_, ended) in seen.items()}
+                        # Arranging reads every run, so it waits for a start or an end, and for ten times its own cost.
+                        if jobs != arranged and (last or time.monotonic() >= rested):
+                            began = time.monotonic()
+                            arrange(study, store)
+                            arranged, rested = jobs, time.monotonic() + 10 * (time.monotonic() - began)
                     trouble.unlink(missing_ok=True)
                 except Exception as error:
                     due = time.monotonic() + RETRY

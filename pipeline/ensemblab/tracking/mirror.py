@@ -1,14 +1,17 @@
 """Make an MLflow run say what a job's record says. Doing so again adds nothing."""
 
+import math
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from ensemblab.results.live import live_files, read_live, unowned
 from ensemblab.results.record import Progress, Record
 from ensemblab.study import Study
-from ensemblab.tracking.store import UID, Store
+from ensemblab.tracking.store import Store
+from ensemblab.tracking.tags import NAME, UID
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
@@ -22,7 +25,8 @@ def mirror(store: Store, progress: Progress) -> bool:
 
     record, history = progress.record, progress.history
     with store.lock:
-        run = store.find(record.uid) or create(store, record.uid, record.job.name, record.started)
+        experiment = record.environment.dvc_experiment
+        run = store.find(record.uid) or create(store, record.uid, record.job.name, record.started, experiment)
         if run.info.lifecycle_stage != "active" or (run.info.status == "FINISHED" and record.status != "finished"):
             return False
         logged = int(run.data.tags.get(EPOCHS_LOGGED, 0))
@@ -36,15 +40,26 @@ def mirror(store: Store, progress: Progress) -> bool:
         if curves:
             store.client.log_batch(run.info.run_id, metrics=curves)
         tags = {**_tags(store, record, run), EPOCHS_LOGGED: str(max(logged, len(history)))}
-        settings = {**record.job.model_dump(), "data": record.data.model_dump(exclude={"name"})}
-        params = {key: str(value) for key, value in flatten(settings, ".") if value is not None}
-        outcome = record.outcome
-        status, ended = record.status.upper(), outcome.finished if outcome else None
-        return update(store, run, tags, params, outcome.metrics if outcome else {}, status, ended)
+        outcome, status = record.outcome, record.status.upper()
+        if status == "DIVERGED":
+            status, tags["diverged"] = "FAILED", "true"
+        ended = outcome.finished if outcome else None
+        return update(store, run, tags, params_of(record), outcome.metrics if outcome else {}, status, ended)
 
 
-def create(store: Store, uid: str, name: str, started: float | None = None) -> "Run":
-    return store.client.create_run(store.experiment_id, int(1000 * (started or time.time())), {UID: uid}, name)
+def params_of(record: Record) -> dict[str, str]:
+    settings = {**record.job.model_dump(), "data": record.data.model_dump(exclude={"name"})}
+    return {key: str(value) for key, value in flatten(settings, ".") if value is not None}
+
+
+def create(store: Store, uid: str, name: str, started: float | None = None, experiment: str | None = None) -> "Run":
+    """Until `arrange` gives it its place, it has a name that no other run has, which names its DVC experiment."""
+    title = f"{name} ({experiment}, {uid[:8]})" if experiment else name
+    quoted = f'"{name}"' if "'" in name else f"'{name}'"
+    if not experiment and store.client.search_runs([store.experiment_id], f"run_name = {quoted}", max_results=1):
+        title = f"{name} ({uid[:8]})"
+    tags = {UID: uid, NAME: name} | ({"dvc_experiment": experiment} if experiment else {})
+    return store.client.create_run(store.experiment_id, int(1000 * (started or time.time())), tags, title)
 
 
 def update(
@@ -60,7 +75,8 @@ def update(
     from mlflow.entities import Metric, Param, RunTag
 
     now, data, run_id = int(1000 * time.time()), run.data, run.info.run_id
-    new_metrics = [Metric(key, value, now, 0) for key, value in metrics.items() if data.metrics.get(key) != value]
+    finite = {key: value for key, value in metrics.items() if math.isfinite(value)}
+    new_metrics = [Metric(key, value, now, 0) for key, value in finite.items() if data.metrics.get(key) != value]
     new_params = [Param(key, value) for key, value in params.items() if key not in data.params]
     new_tags = [RunTag(key, value) for key, value in tags.items() if data.tags.get(key) != value]
     if new_metrics or new_params or new_tags:
@@ -70,6 +86,18 @@ def update(
     elif run.info.status != status:
         store.client.set_terminated(run_id, status, int(1000 * ended) if ended else now)
     return bool(new_metrics or new_params or new_tags) or run.info.status != status
+
+
+def artifacts(store: Store, run: "Run", folder: str | None = None) -> set[str]:
+    """The paths of all the files that the run has."""
+    found = store.client.list_artifacts(run.info.run_id, folder)
+    return {path for file in found for path in (artifacts(store, run, file.path) if file.is_dir else [file.path])}
+
+
+def log_files(store: Store, run: "Run", files: Mapping[str, Path]) -> None:
+    for name, file in files.items():
+        folder = PurePosixPath(name).parent
+        store.client.log_artifact(run.info.run_id, str(file), str(folder) if folder.name else None)
 
 
 def mirror_live(study: Study, store: Store, seen: dict[str, tuple[int, bool]]) -> int:
@@ -114,6 +142,7 @@ def _tags(store: Store, record: Record, run: "Run") -> dict[str, str]:
     job, environment = record.job, record.environment
     teacher = store.find(record.teacher_uid) if record.teacher_uid and "teacher_run_id" not in run.data.tags else None
     tags = {
+        NAME: job.name,
         "method": job.method,
         "variant": job.variant,
         "dataset": job.dataset,

@@ -1,34 +1,31 @@
-"""A sweep in MLflow: a run for the sweep, one under it for each point, and the training runs under those."""
+"""A sweep in MLflow: a run for the sweep, one under it for each point, and tags on the runs that each point used."""
 
 import hashlib
-import os
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from ensemblab.errors import UserError, warn
 from ensemblab.study import Study
+from ensemblab.tracking.folders import mirror_folders
 from ensemblab.tracking.follower import mirroring_is_on
-from ensemblab.tracking.mirror import create, update
-from ensemblab.tracking.store import Store, forgiving, open_store
-from ensemblab.tracking.sync import sync
+from ensemblab.tracking.mirror import artifacts, create, log_files, mirror_live, update
+from ensemblab.tracking.places import arrange
+from ensemblab.tracking.points import RECORD, checked_out, read_points, write_points
+from ensemblab.tracking.points import Member as Member
+from ensemblab.tracking.store import Store, forgiving, open_store, with_remedies
+from ensemblab.tracking.tags import EXPERIMENTS, NAME, REPORT, SOURCES, SWEEP
+from ensemblab.tracking.tags import PARENT as PARENT
+from ensemblab.tracking.tags import SHARED as SHARED
+from ensemblab.tracking.workspace import digest, planned_uids
 
-PARENT = "mlflow.parentRunId"
-SHARED = "shared"
+if TYPE_CHECKING:
+    from mlflow.entities import Run
 
-
-@dataclass(frozen=True)
-class Member:
-    """A point. `uids` are those of all its training runs, whether it trained them or the cache had them."""
-
-    experiment: str
-    label: str
-    settings: dict[str, str]
-    metrics: dict[str, float]
-    rank: int | None
-    uids: list[str]
-    failed: bool
+FILES = "ensemblab.files"
 
 
 class SweepMirror:
@@ -36,70 +33,142 @@ class SweepMirror:
 
     def __init__(self, study: Study, name: str) -> None:
         self._study, self._name = study, name
+        self._folder = study.reports / "sweeps" / name
         self._working = mirroring_is_on()
 
     def add(self, point: Study, experiment: str) -> None:
         """Mirror a point's run folders and report while its copy of the study is there."""
         if self._working:
-            with self._attempt(), ExitStack() as stack:
-                os.environ["DVC_EXP_NAME"] = experiment  # the report's run takes its tag from here
-                stack.callback(os.environ.pop, "DVC_EXP_NAME")
-                sync(point, open_store(self._study))
+            with self._attempt():
+                store = open_store(self._study)
+                mirror_live(point, store, {})
+                mirror_folders(point, store, experiment)
+
+    def record(self, members: Sequence[Member]) -> Path:
+        """Write the file from which `sync` makes the sweep's runs again."""
+        return write_points(self._folder, members)
 
     def group(self, members: Sequence[Member], files: Sequence[Path]) -> None:
+        self.record(members)
         if self._working:
             with self._attempt():
                 store = open_store(self._study)
-                with store.lock:
-                    _group(store, self._name, members, files)
+                _group(store, self._folder, read_points(self._folder), files)
+                arrange(self._study, store)
 
     @contextmanager
     def _attempt(self) -> Iterator[None]:
         self._working = False
-        with forgiving():
+        with forgiving(), with_remedies(self._study):
             yield
             self._working = True
 
 
-def _group(store: Store, name: str, members: Sequence[Member], files: Sequence[Path]) -> None:
-    """A run has one parent, that of the first sweep to use it. The tag `sweep.NAME` finds it from every sweep."""
-    tag = f"sweep.{name}"
-    sweep = _put(store, name, f"sweep {name}", {"method": "sweep", tag: "sweep"}, {}, {}, "FINISHED")
-    if sweep is None:
-        return
-    for file in files:
-        store.client.log_artifact(sweep, str(file))
-    users = Counter(uid for member in members for uid in member.uids)
-    places = {uid: (sweep, SHARED) for uid, count in users.items() if count > 1}
+def mirror_sweeps(study: Study, store: Store) -> int:
+    """Mirror every sweep of reports/sweeps, taking the runs that MLflow lacks from DVC. Returns the updates."""
+    changed = 0
+    for folder in sorted(study.reports.glob("sweeps/*/")):
+        try:
+            members = read_points(folder)
+        except UserError as error:
+            warn(str(error))
+            continue
+        runs, lost = store.runs(), []
+        for index, member in enumerate(members):
+            members[index] = member = replace(member, uids=member.uids or _tagged(runs, folder.name, member))
+            if member.failed or _is_whole(store, runs, member):
+                continue
+            with checked_out(study, member.experiment) as point:
+                if point is None:
+                    lost += [member.experiment] * (not member.uids or not runs.keys() >= set(member.uids))
+                    continue
+                changed += mirror_folders(point, store, member.experiment)
+                members[index] = replace(member, uids=list(filter(None, (planned_uids(point) or {}).values())))
+        if lost:
+            warn(f"MLflow lacks runs of {', '.join(lost)}, and so does DVC here. Try `dvc exp pull`.")
+        if members:
+            files = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != RECORD)
+            changed += _group(store, folder, members, files)
+    return changed
+
+
+def _tagged(runs: dict[str, "Run"], name: str, member: Member) -> list[str]:
+    """The training runs of a point that has no record of them."""
+    return [
+        uid
+        for uid, run in runs.items()
+        if (tags := run.data.tags).get(SWEEP + name) in (member.experiment, SHARED)
+        and "dataset" in tags
+        and SOURCES not in tags
+    ]
+
+
+def _is_whole(store: Store, runs: dict[str, "Run"], member: Member) -> bool:
+    """A point's report is logged after all its runs."""
+    for run in runs.values():
+        tags = run.data.tags
+        experiments = [tags.get("dvc_experiment"), *tags.get(EXPERIMENTS, "").split()]
+        if tags.get("method") == REPORT and member.experiment in experiments:
+            kept = run.info.lifecycle_stage != "active" or store.client.list_artifacts(run.info.run_id)
+            if kept and member.uids and runs.keys() >= set(member.uids):
+                return True
+    return False
+
+
+def _group(store: Store, folder: Path, members: Sequence[Member], files: Sequence[Path]) -> int:
+    """The tag `sweep.NAME` finds a run from every sweep that used it. `arrange` then nests it."""
+    name, tag, changed = folder.name, SWEEP + folder.name, 0
+    with store.lock:
+        runs = store.runs()
+
+        def own_run(key: str, title: str) -> "Run":
+            uid = hashlib.sha256(f"sweep/{key}".encode()).hexdigest()[:32]
+            return runs.get(uid) or create(store, uid, title)
+
+        sweep = own_run(name, f"sweep {name}")
+        if sweep.info.lifecycle_stage != "active":
+            return 0
+        named = {
+            file.relative_to(folder).as_posix() if file.is_relative_to(folder) else file.name: file for file in files
+        }
+        version = digest(sorted(files))
+        if stale := sweep.data.tags.get(FILES) != version or not artifacts(store, sweep).issuperset(named):
+            log_files(store, sweep, named)
+        tags = {NAME: f"sweep {name}", "method": "sweep", tag: "sweep", FILES: version}
+        changed += update(store, sweep, tags, {}, {}) or stale
+        for member in members:
+            point = own_run(f"{name}/{member.experiment}", member.label)
+            tags = {NAME: member.label, "method": "sweep_point", tag: member.experiment}
+            tags |= {"dvc_experiment": member.experiment, "rank": str(member.rank or "none")}
+            status = "FAILED" if member.failed else "FINISHED"
+            if point.info.lifecycle_stage == "active":
+                changed += update(store, point, tags, member.settings, member.metrics, status)
+        marks = dict(_marks(members))
+        for uid, run in runs.items():
+            tags = run.data.tags
+            if run.info.lifecycle_stage != "active":
+                continue
+            if uid in marks:
+                changed += update(store, run, {tag: marks[uid][0]}, marks[uid][1], {}, run.info.status)
+            elif "rank" in tags and tags.get(tag, SHARED) not in {SHARED, *(member.experiment for member in members)}:
+                changed += update(store, run, {"rank": "none"}, {}, {}, run.info.status)  # of another grid of this name
+    return changed
+
+
+def _marks(members: Sequence[Member]) -> Iterator[tuple[str, tuple[str, dict[str, str]]]]:
+    """For each run: the point that used it or `shared`, and the value of each swept key that makes it what it is."""
+    users = defaultdict(list)
     for member in members:
-        tags = {"method": "sweep_point", PARENT: sweep, tag: member.experiment, "dvc_experiment": member.experiment}
-        tags["rank"] = str(member.rank or "none")
-        status = "FAILED" if member.failed else "FINISHED"
-        point = _put(store, f"{name}/{member.experiment}", member.label, tags, member.settings, member.metrics, status)
-        places |= {uid: (point or sweep, member.experiment) for uid in member.uids if users[uid] == 1}
-    experiments = {member.experiment for member in members}
-    ranked = f"tags.`{PARENT}` = '{sweep}' AND tags.rank != 'none'"
-    for earlier in store.client.search_runs([store.experiment_id], ranked):
-        if earlier.data.tags[tag] not in experiments:  # ranked in another grid of this name
-            store.client.set_tag(earlier.info.run_id, "rank", "none")
-    for uid, (parent, value) in places.items():
-        if (run := store.find(uid)) and run.info.lifecycle_stage == "active":
-            update(store, run, {tag: value, PARENT: run.data.tags.get(PARENT, parent)}, {}, {}, run.info.status)
-
-
-def _put(
-    store: Store,
-    key: str,
-    title: str,
-    tags: dict[str, str],
-    params: dict[str, str],
-    metrics: dict[str, float],
-    status: str,
-) -> str | None:
-    """The id of the run for `key`, brought up to date. None if a user has deleted it."""
-    uid = hashlib.sha256(f"sweep/{key}".encode()).hexdigest()[:32]
-    run = store.find(uid) or create(store, uid, title)
-    if run.info.lifecycle_stage != "active":
-        return None
-    update(store, run, tags, params, metrics, status)
-    return str(run.info.run_id)
+        for uid in member.uids:
+            users[uid].append(member)
+    finished = [member for member in members if member.uids]
+    varied = {
+        key for member in finished for key, value in member.settings.items() if finished[0].settings.get(key) != value
+    }
+    for uid, (first, *others) in users.items():
+        agreed = {
+            key: value
+            for key, value in first.settings.items()
+            if key in varied and all(other.settings.get(key) == value for other in others)
+        }
+        yield uid, (SHARED if others else first.experiment, agreed)

@@ -1,0 +1,24 @@
+"""Mirror the run folders and the report of a study, or of a sweep point's copy of it."""
+
+from ensemblab.config.plan import read_plan
+from ensemblab.errors import UserError
+from ensemblab.results.folder import read_run
+from ensemblab.results.record import Progress
+from ensemblab.study import Study
+from ensemblab.tracking.mirror import mirror
+from ensemblab.tracking.reports import mirror_report
+from ensemblab.tracking.store import Store
+
+
+def mirror_folders(study: Study, store: Store, experiment: str | None) -> int:
+    """`experiment` is the DVC experiment whose results these are. Returns the number of updates."""
+    try:
+        plan = read_plan(study)
+    except UserError:
+        return 0
+    changed = 0
+    for job in sorted(plan.jobs, key=lambda job: job.teacher is not None):  # a student links to its teacher
+        if (study.run(job.name) / "run.json").exists():
+            run = read_run(study.run(job.name))
+            changed += mirror(store, Progress(record=run.record, history=run.history()))
+    return changed + mirror_report(store, study.reports, plan.title, experiment)
