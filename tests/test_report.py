@@ -158,6 +158,11 @@ def test_every_table_in_every_format_says_that_it_is_a_trial_and_a_demonstration
         assert "Trial run" in before
 
 
+def test_every_table_of_verdicts_says_that_the_study_was_not_tuned(study):
+    saying = {name.split(".")[0] for name, content in contents(study).items() if b"Not tuned" in content}
+    assert saying == {"index", "tables/conclusions", "tables/differences", "tables/differences_nll"}
+
+
 def test_the_page_needs_nothing_else_and_its_cells_lead_to_their_runs(study):
     page = Page(text(study, "index.html"))
     assert all(attributes["src"].startswith("data:") for _, attributes in page.tags if "src" in attributes)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from ensemblab.analysis.findings import analyse
-from ensemblab.report.figures.canvas import fitted
+from ensemblab.report.figures.canvas import fitted, over_epochs, panels
 from ensemblab.report.notes import find_caveats
 from ensemblab.report.tables.formats import as_latex
 from ensemblab.report.tables.model import Column, Table, TableRow, words
@@ -70,6 +70,15 @@ def test_a_long_table_is_set_over_pages_that_each_repeat_its_section_and_notes()
 def test_validation_images_that_are_test_images_are_noted(tmp_path):
     finished = finished_study(tmp_path, params(seeds=[1]), images=12, about={"val_in_test": [("a.jpg", "b.jpg")]})
     assert "has seen test data" in notes(*finished, "sgd")
+
+
+@pytest.mark.parametrize("epochs", [[10], [9, 10], [1, 2, 3]])
+def test_a_figures_epoch_ticks_are_whole_numbers(epochs):
+    _, [axes] = panels(1)
+    axes.plot(epochs, epochs)
+    over_epochs(axes, "", "")
+    low, high = axes.get_xlim()
+    assert [tick for tick in axes.get_xticks() if low <= tick <= high] == epochs
 
 
 def test_a_label_that_the_figures_font_lacks_stays_legible():

@@ -12,6 +12,7 @@ from ensemblab.analysis.findings import Findings
 from ensemblab.report.answer import answer
 from ensemblab.report.tables.formats import with_headings
 from ensemblab.report.tables.model import Table
+from ensemblab.report.wording import SCORES
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ def render_page(
         answer=answer(findings),
         scope=scope,
         notes=[note for note in notes if note not in scope],
+        score=SCORES[findings.plan.score].capitalize(),
         link=_link,
         contests=lambda comparisons: [(c.arm, c.baseline) for c in comparisons],
         sections={title: items for title, items in sections.items() if items},
