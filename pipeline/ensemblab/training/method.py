@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from ensemblab.config import settings as config
 from ensemblab.config.catalog import Architecture
+from ensemblab.config.search import Space
 from ensemblab.config.specs import Job
 from ensemblab.models.members import Members, pool
 from ensemblab.models.surgery import fold
@@ -46,6 +47,7 @@ class Method:
     starts_from: ClassVar[str | None] = None  # the method of its teacher
     baselines: ClassVar[tuple[str, ...]] = ()  # what it is compared with, besides plain training
     recipe_defaults: ClassVar[Mapping[str, Any]] = {}  # in place of the model's
+    search: ClassVar[Mapping[str, Space]] = {}  # at most two settings to tune, besides the rate
     capturable: ClassVar[bool]
 
     class Settings(config.Settings):
