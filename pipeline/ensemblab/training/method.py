@@ -73,12 +73,20 @@ class Method:
         return network
 
     def rate(self, step: int) -> float:
-        return plateau_decay(step / self.steps, self.recipe.lr, self.recipe.lr / 100)
+        return self.schedule(step, self.steps)
+
+    def schedule(self, step: int, steps: int) -> float:
+        """The recipe's rate at `step` of a stretch of `steps`, warm-up included."""
+        return plateau_decay(step / steps, self.recipe.lr, self.recipe.lr / 100)
+
+    def criterion(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The recipe's cross-entropy, averaged over the batch. Under mixup or CutMix `labels` are (batch, classes)."""
+        return F.cross_entropy(logits, labels)
 
     def loss(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The float32 loss, and the (batch, classes) logits. This runs under autocast."""
         logits = self.model(images).float()
-        return F.cross_entropy(logits, labels), logits
+        return self.criterion(logits, labels), logits
 
     def end_step(self) -> None:
         """After each update, without gradients. It is part of the step, so count with the tensor `steps_done`."""
