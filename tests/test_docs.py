@@ -18,6 +18,7 @@ from jobs import job_of, prepared, train
 from studies import REPOSITORY, edit_params
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+IN_PROSE = ("variants", "overrides", "arms", "students")  # their entries repeat other tables' keys
 
 
 def page(name):
@@ -32,10 +33,10 @@ def schema(model, prefix=""):
     for name, field in model.model_fields.items():
         kinds = (field.annotation, *get_args(field.annotation))
         inner = next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
-        if inner is None or name in ("variants", "overrides", "trial"):
+        if inner is None or name in (*IN_PROSE, "trial"):
             default = "" if field.is_required() else field.get_default(call_default_factory=True)
             yield prefix + name, default if isinstance(default, str) else json.dumps(default)
-        if inner and name not in ("variants", "overrides"):
+        if inner and name not in IN_PROSE:
             yield from schema(inner, f"{prefix}{name}." + "NAME." * (get_origin(field.annotation) is dict))
 
 
