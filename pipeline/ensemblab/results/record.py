@@ -38,6 +38,9 @@ class Outcome(BaseModel, frozen=True):
     `metrics` has test_accuracy (in percent) and test_nll, and the same for val where there is any.
     `weights` maps each file of weights/ to its digest; `networks` names those whose probabilities
     are averaged at inference, and `parameters_inference` counts all of them.
+
+    `flops_training` is the job's own too, with its teacher's forward passes, and `flops_inference` is for one image.
+    Runs of format 1 have neither.
     """
 
     finished: float
@@ -49,6 +52,8 @@ class Outcome(BaseModel, frozen=True):
     weights: dict[str, str]
     metrics: dict[str, float]
     selected_epoch: int | None = None
+    flops_training: int | None = None
+    flops_inference: int | None = None
 
 
 class Record(BaseModel, frozen=True):

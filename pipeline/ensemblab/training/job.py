@@ -25,6 +25,7 @@ from ensemblab.training import provenance
 from ensemblab.training.checkpoint import Checkpoints
 from ensemblab.training.device import set_up
 from ensemblab.training.display import announce, display
+from ensemblab.training.flops import count_flops
 from ensemblab.training.loop import Trainer
 from ensemblab.training.method import Method, count_parameters
 from ensemblab.training.shelf import Shelf
@@ -139,6 +140,7 @@ def _finish(study: Study, record: Record, trainer: Trainer) -> Record:
         weights=bench.shelf.digests,
         metrics=metrics,
         selected_epoch=delivery.selected_epoch,
+        **count_flops(trainer.step, delivery.networks),
     )
     record = record.model_copy(update={"status": "finished", "outcome": outcome})
     weights = {name: bench.shelf.path(name) for name in outcome.weights}

@@ -1,0 +1,74 @@
+"""What a job costs in FLOPs: two for each multiply-add of its convolutions, matrix products and attention."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ensemblab.errors import warn
+from ensemblab.training.rehearsal import no_trace
+from ensemblab.training.step import Step
+
+aten = torch.ops.aten
+_ON_CPU = {
+    aten._scaled_dot_product_flash_attention_for_cpu: aten._scaled_dot_product_flash_attention,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward: aten._scaled_dot_product_flash_attention_backward,
+}
+
+
+class Counter(TorchDispatchMode):
+    """FlopCounterMode's formulas. That class itself imports the compiler, which takes longer than a small job
+    trains, misses attention on a CPU, and counts a grouped convolution's weight gradient once for each group.
+    """
+
+    total = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        from torch.utils.flop_counter import flop_registry
+
+        result, operation = func(*args, **(kwargs or {})), func.overloadpacket
+        if operation is aten.convolution_backward:  # each gradient costs what the forward pass did
+            (gradient, images, weight), transposed, wanted = args[:3], args[7], args[10]
+            self.total += (
+                2 * sum(wanted[:2]) * (images if transposed else gradient).numel() * math.prod(weight.shape[1:])
+            )
+        elif formula := flop_registry.get(_ON_CPU.get(operation, operation)):
+            self.total += formula(*args, **(kwargs or {}), out_val=result)
+        return result
+
+
+def count_flops(step: Step, networks: list[str]) -> dict[str, Any]:
+    """For the outcome of a job whose results are all made, so that counting cannot touch them or lose them."""
+    bench = step.method.bench
+    try:
+        predictor = step.method.predictor(networks).to(bench.runtime.device)
+        inference = inference_flops(predictor, next(step.feed.in_order(2)))
+        return {"flops_inference": inference, "flops_training": training_flops(step)}
+    except Exception as error:  # a user's method need not be able to take a step after its `finish`
+        warn(f"{bench.job.name}: its FLOPs could not be counted: {error!r}")
+        return {}
+
+
+def training_flops(step: Step) -> int:
+    """Of all the job's steps, from one that is undone. A teacher's forward passes are part of a step."""
+    method, sizes = step.method, step.feed.sizes
+    with no_trace(step), Counter() as counter:
+        step.full_batch_loss = method.loss  # never the compiled one
+        method.model.train()
+        method.steps_done.zero_()
+        step.rehearse(sizes[0])
+    return int(counter.total) * sum(sizes) * method.recipe.epochs // sizes[0]
+
+
+@torch.no_grad()
+def inference_flops(predictor: nn.Module, inputs: Tensor) -> int:
+    """For each of `inputs`."""
+    with Counter() as counter:
+        predictor.eval()(inputs)
+    return int(counter.total) // len(inputs)
