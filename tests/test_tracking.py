@@ -119,7 +119,7 @@ def test_a_diverged_run_is_marked_failed(copied):
     edit_params(study, models__cnn__lr=1e6, models__cnn__weight_decay=1e6)
     store = open_store(study)
     done = run(study, "python", "-m", "stages.train", job_of(prepared(study), "sgd").name, check=False)
-    assert (done.returncode, "Traceback" in done.stdout) == (1, False)
+    assert (done.returncode, "recorded as diverged. Lower models.cnn.lr." in done.stdout) == (0, True)
     wait_for(lambda: not live_files(study))
     assert [found.info.status for found in store.client.search_runs([store.experiment_id])] == ["FAILED"]
 

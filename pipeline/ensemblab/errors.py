@@ -22,7 +22,11 @@ def require_choice(option: str, value: object, *choices: object) -> None:
 
 
 class Diverged(UserError):
-    """A job's loss is no longer finite."""
+    """A job's loss is no longer finite, from that `step` of its own, in that `epoch` of the budget."""
+
+    def __init__(self, message: str, step: int = 0, epoch: int = 0) -> None:
+        super().__init__(message)
+        self.step, self.epoch = step, epoch
 
 
 def warn(message: str) -> None:

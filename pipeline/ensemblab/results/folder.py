@@ -20,7 +20,9 @@ from ensemblab.results.record import FORMAT, Outcome, Record, Row
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run. Arrays are read when asked for; SPLIT is `test`, or `val` where there is one.
+    """A run that has ended. One with a `record.divergence` has the history before that epoch, and no arrays.
+
+    Arrays are read when asked for; SPLIT is `test`, or `val` where there is one.
 
     SPLIT_logits (n, classes), SPLIT_labels (n,)   every run; float32 and int64
     SPLIT_members (k, n, classes)                  INE's heads, or FGE's members
@@ -37,15 +39,30 @@ class Run:
 
     def history(self) -> list[Row]:
         """A row for each epoch. A metric that was not measured in an epoch is absent from its row."""
-        with (self.folder / "history.csv").open(newline="", encoding="utf-8") as file:
-            return [{key: float(value) for key, value in row.items() if value} for row in csv.DictReader(file)]
+        path, epochs, ended = self.folder / "history.csv", self.record.job.epochs, self.record.divergence
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+            lines = csv.DictReader(text.splitlines())
+            rows = [{key: float(value) for key, value in line.items() if value} for line in lines]
+        except (FileNotFoundError, ValueError, TypeError, csv.Error) as error:
+            raise _damaged(path) from error
+        expected = [
+            epoch for epoch in epochs if not ended or (ended.run == self.record.job.name and epoch < ended.epoch)
+        ]
+        if [row.get("epoch") for row in rows] != expected or not text.endswith("\n"):
+            raise _damaged(path)
+        return rows
 
     def array(self, name: str) -> NDArray[Any] | None:
         try:
             with safe_open(self.folder / "logits.safetensors", "numpy") as file:
                 return np.asarray(file.get_tensor(name)) if name in file.keys() else None  # noqa: SIM118
-        except SafetensorError as error:
-            raise UserError(f"The logits in {self.folder} are damaged. Run `dvc checkout --force`.") from error
+        except (FileNotFoundError, SafetensorError) as error:
+            raise _damaged(self.folder / "logits.safetensors") from error
+
+
+def _damaged(path: Path) -> UserError:
+    return UserError(f"{path} is missing, cut short or damaged. Run `dvc repro` to get it back, or `dvc pull --force`.")
 
 
 def weights_file(folder: Path, name: str) -> Path:
@@ -60,6 +77,8 @@ def write_run(
     (folder / "weights").mkdir(parents=True)
     for name, source in weights.items():
         shutil.copyfile(source, weights_file(folder, name))
+    if record.divergence:  # what its students' stages depend on
+        (folder / "weights" / "DIVERGED").write_bytes(f"{record.divergence}\n".encode())
     save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, folder / "logits.safetensors")
     with (folder / "history.csv").open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, list({key: None for row in history for key in row}), lineterminator="\n")
@@ -85,7 +104,7 @@ def read_run(folder: Path) -> Run:
             raise UserError(f"{folder} has format {version}, from a later ensemblab. Upgrade to read it.")
         record = Record.model_validate_json(path.read_bytes())
     except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged. Run `dvc checkout --force`, or `dvc repro`.") from error
+        raise _damaged(path) from error
     if record.outcome is None:
         raise UserError(f"{folder} holds no finished run. Run `dvc repro`.")
     return Run(folder, record, record.outcome)

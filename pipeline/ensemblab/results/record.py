@@ -9,7 +9,7 @@ from ensemblab.data.preprocessing import Preprocessing
 
 FORMAT = 2
 
-Status = Literal["running", "finished", "failed", "killed"]
+Status = Literal["running", "finished", "diverged", "failed", "killed"]
 Row = dict[str, float]  # one epoch's metrics, `epoch` among them
 
 
@@ -38,6 +38,7 @@ class Outcome(BaseModel, frozen=True):
     `metrics` has test_accuracy (in percent) and test_nll, and the same for val where there is any.
     `weights` maps each file of weights/ to its digest; `networks` names those whose probabilities
     are averaged at inference, and `parameters_inference` counts all of them.
+    A diverged run has no metrics, weights or networks.
 
     `flops_training` is the job's own too, with its teacher's forward passes, and `flops_inference` is for one image.
     Runs of format 1 have neither.
@@ -56,6 +57,17 @@ class Outcome(BaseModel, frozen=True):
     flops_inference: int | None = None
 
 
+class Divergence(BaseModel, frozen=True):
+    """Where the loss stopped being finite. `run` is the job's own name, or its teacher's if it never started."""
+
+    run: str
+    step: int
+    epoch: int
+
+    def __str__(self) -> str:
+        return f"{self.run}: the loss is no longer finite at step {self.step} (epoch {self.epoch})"
+
+
 class Record(BaseModel, frozen=True):
     """`uid` names this training of the job, across resumes. `heldout` is the split that the history follows."""
 
@@ -72,6 +84,7 @@ class Record(BaseModel, frozen=True):
     teacher_uid: str | None = None
     environment: Environment
     outcome: Outcome | None = None
+    divergence: Divergence | None = None
 
 
 class Progress(BaseModel, frozen=True):

@@ -9,8 +9,9 @@ from ensemblab.config.numerics import Numerics
 from ensemblab.config.pin import require_pinned
 from ensemblab.config.plan import NO_JOB, read_plan, write_if_changed
 from ensemblab.config.specs import Job
-from ensemblab.errors import Diverged, UserError, plain_errors
-from ensemblab.results.folder import write_skipped
+from ensemblab.errors import Diverged, UserError, plain_errors, warn
+from ensemblab.results.divergence import remedy
+from ensemblab.results.folder import read_run, write_skipped
 from ensemblab.stages.parent import dvc_was_given, stop_on_signals, tie_to_dvc
 from ensemblab.study import Study
 from ensemblab.threads import wait_politely
@@ -38,8 +39,8 @@ def train(study: Study, name: str) -> None:
         data = next(spec for spec in plan.datasets if spec.name == job.dataset)
         try:
             run_job(study, job, data, method, anew=dvc_was_given("f", "--force", "--force-downstream"))
-        except Diverged as error:
-            raise UserError(f"{error} Lower {plan.rate_keys[name.rpartition('/')[0]]}.") from error
+        except Diverged as error:  # a result like any other, so the stage succeeds
+            warn(f"{error} It is recorded as diverged. {remedy(plan, read_run(study.run(name)).record)}")
     if study.job_spec(name).read_text(encoding="utf-8").strip() != key(job):  # DVC hashes it now
         raise UserError(f"{name}: its key changed while it trained. Run the same command again.")
 

@@ -8,18 +8,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock, Timeout
 
 from ensemblab.config.keys import full_key
 from ensemblab.config.own_networks import network_hash
 from ensemblab.config.specs import DataSpec, Job
 from ensemblab.data.store import read_data
-from ensemblab.errors import UserError
+from ensemblab.errors import Diverged, UserError
 from ensemblab.results import handover, scores
 from ensemblab.results.files import atomic
 from ensemblab.results.folder import read_run, write_run
 from ensemblab.results.live import live_file, owner_lock, publish
-from ensemblab.results.record import Inputs, Outcome, Progress, Record, Status
+from ensemblab.results.record import Divergence, Inputs, Outcome, Progress, Record, Row, Status
 from ensemblab.study import Study
 from ensemblab.training import provenance
 from ensemblab.training.checkpoint import Checkpoints
@@ -35,7 +36,21 @@ from ensemblab.training.workbench import Workbench
 def run_job(
     study: Study, job: Job, data_spec: DataSpec, make_method: Callable[[Workbench], Method], anew: bool = False
 ) -> Record:
-    """With `anew`, it trains even if a finished run of this job is at hand."""
+    """Raises Diverged once a run folder that says so is written. With `anew`, it trains even if one is at hand."""
+    teacher = read_run(study.run(job.teacher.run)).record if job.teacher else None
+    if teacher and teacher.divergence:
+        record = _unstarted(study, job, teacher, teacher.divergence)
+    else:
+        record = _attempt(study, job, data_spec, make_method, anew)
+    if found := record.divergence:
+        whose = f"{job.name} cannot start from " * (found.run != job.name)
+        raise Diverged(f"{whose}{found}.", found.step, found.epoch)
+    return record
+
+
+def _attempt(
+    study: Study, job: Job, data_spec: DataSpec, make_method: Callable[[Workbench], Method], anew: bool
+) -> Record:
     data = read_data(study.data(job.dataset))
     inputs = provenance.inputs(study, job, data.info)
     work = work_folder(study, job, inputs)
@@ -113,6 +128,10 @@ def _train(study: Study, record: Record, trainer: Trainer, checkpoints: Checkpoi
                     safe = list(trainer.history)
                     publish(study, Progress(record=record, history=safe))
         record = _finish(study, record, trainer)
+    except Diverged as error:
+        divergence = Divergence(run=record.job.name, step=error.step, epoch=error.epoch)
+        history = [row for row in trainer.history if row["epoch"] < error.epoch]
+        return _diverged(study, record, divergence, history, trainer.optimizer.steps)
     except BaseException as error:
         status: Status = "killed" if isinstance(error, KeyboardInterrupt) else "failed"
         with suppress(OSError):  # the disk may be what failed
@@ -122,9 +141,34 @@ def _train(study: Study, record: Record, trainer: Trainer, checkpoints: Checkpoi
     return record
 
 
+def _unstarted(study: Study, job: Job, teacher: Record, divergence: Divergence) -> Record:
+    """A student whose teacher diverged. Its data, network and preprocessing would have been the teacher's."""
+    own = {"uid": uuid.uuid4().hex, "started": time.time(), "job": job, "teacher_uid": teacher.uid}
+    return _diverged(study, teacher.model_copy(update=own), divergence, [], 0)
+
+
+def _diverged(study: Study, record: Record, divergence: Divergence, history: list[Row], steps: int) -> Record:
+    outcome = Outcome(
+        finished=time.time(),
+        seconds=history[-1]["seconds"] if history else 0.0,
+        steps=steps,
+        parameters_trained=0,
+        parameters_inference=0,
+        networks=[],
+        weights={},
+        metrics={},
+    )
+    record = record.model_copy(update={"status": "diverged", "outcome": outcome, "divergence": divergence})
+    write_run(study.run(record.job.name), record, history, {}, {})
+    publish(study, Progress(record=record, history=history))
+    return record
+
+
 def _finish(study: Study, record: Record, trainer: Trainer) -> Record:
     bench, delivery = trainer.method.bench, trainer.method.finish()
     arrays = {name: tensor.cpu().numpy() for name, tensor in delivery.arrays.items()}
+    if not all(np.isfinite(arrays[f"{split}_logits"]).all() for split in bench.scored):
+        raise Diverged("The final logits are not finite.", trainer.optimizer.steps, record.job.epochs[-1])
     metrics = {}
     for split in bench.scored:
         labels = arrays[f"{split}_labels"] = getattr(bench.data, split).labels

@@ -74,5 +74,7 @@ class Trainer:
     def _diverged(self, epoch: int, step: int) -> Diverged:
         return Diverged(
             f"{self.job.name}: the loss is no longer finite at step {step} (epoch {epoch}, "
-            f"rate {self.method.rate(step - 1):.3g})."
+            f"rate {self.method.rate(step - 1):.3g}).",
+            step,
+            epoch,
         )
