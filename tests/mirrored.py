@@ -12,7 +12,7 @@ from ensemblab.config.plan import write_plan
 from ensemblab.results.folder import read_run, write_run
 from ensemblab.study import Study
 from ensemblab.tracking.database import create_database
-from ensemblab.tracking.sweeps import Member, SweepMirror
+from ensemblab.tracking.sweeps import RankedPoint, SweepMirror
 from synthetic import finished_study, params, results_frame
 
 INE = "toy/cnn/ine-plain/seed1"
@@ -67,7 +67,7 @@ def sweep(study, scratch, ranks, name="ine.heads", key="ine.heads", **options):
         mirror.add(Study(point.root, study.home), experiment)
         uids = [read_run(point.run(job.name)).record.uid for job in plan.jobs]
         members.append(
-            Member(experiment, f"{key}={heads}", {key: str(heads)}, {"val_accuracy": 90 - rank}, rank, uids, False)
+            RankedPoint(experiment, f"{key}={heads}", {key: str(heads)}, {"val_accuracy": 90 - rank}, rank, uids, False)
         )
         shutil.rmtree(point.root)
     table = study.reports / "sweeps" / name / "table.md"

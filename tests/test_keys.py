@@ -11,7 +11,7 @@ from ensemblab.config import source
 from ensemblab.config.numerics import Numerics, register
 from ensemblab.config.settings import Network, Recipe
 from ensemblab.config.specs import Job, Teacher
-from ensemblab.methods import load
+from ensemblab.methods import built_in, load
 from ensemblab.study import Study
 from studies import REPOSITORY, environment
 
@@ -40,6 +40,7 @@ def edited(folder, *edits):
         ("training/pace.py", "runs eagerly", "is eager", set()),
         ("methods/ine.py", 'label = "INE"', 'label = "In-Network"', set()),
         ("methods/ine.py", "-> tuple[Tensor, Tensor]:", "-> tuple:", set()),
+        ("training/method.py", "Space]] = {}", "Space]] = {'a': [1]}", set()),
         ("config/methods.py", '"SGD teacher"', '"Teacher"', set()),
         ("report/build.py", "FOLDERS =", "EDITED = True\nFOLDERS =", set()),
         ("methods/objectives.py", "strength * distance", "strength * distance / 2", INE),
@@ -90,6 +91,7 @@ def test_the_register_lists_the_source_as_it_is_and_every_released_default():
     numerics, specs = Numerics(Study.at(REPOSITORY)), {kind.__name__: kind for kind in (Job, Network, Recipe, Teacher)}
     listed = {part: digest for part, (digest, _) in register()["revisions"].items()}
     assert {part: numerics.digest(part) for part in listed} == listed
+    assert {f"{kind.__module__}.{kind.__name__}" for kind in built_in().values()} <= {f"ensemblab.{p}" for p in listed}
     assert len(set(listed.values())) == len(listed)
     for name, defaults in register()["defaults"].items():
         fields = (specs.get(name) or load(name, REPOSITORY).Settings).model_fields

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from ensemblab.config.outputs import Outputs
+from ensemblab.config.outputs import StageFolders
 from ensemblab.config.specs import DataSpec
 from ensemblab.data.store import read_info
 from ensemblab.errors import UserError
@@ -58,7 +58,7 @@ def test_every_output_in_dvc_yaml_is_guarded(tmp_path):
     (tmp_path / "data" / "${key}").mkdir(parents=True)
     stages = [stage.get("do", stage) for stage in read_yaml(REPOSITORY / "dvc.yaml")["stages"].values()]
     outs = [out if isinstance(out, str) else next(iter(out)) for stage in stages for out in stage["outs"]]
-    assert [out for out in outs if not Outputs(Study.at(tmp_path)).holding(tmp_path / out)] == []
+    assert [out for out in outs if not StageFolders(Study.at(tmp_path)).holding(tmp_path / out)] == []
 
 
 @pytest.mark.parametrize(("inside", "way"), [("plan/photos", "direct"), ("links/toy/photos", "csv")])

@@ -13,7 +13,7 @@ from typing import Any
 
 from ensemblab.config.catalog import ARCHITECTURES
 from ensemblab.config.own_networks import python_files
-from ensemblab.config.source import PACKAGE, Source
+from ensemblab.config.source import PACKAGE, SourceTree
 from ensemblab.config.specs import OWN, Job
 from ensemblab.study import Study
 
@@ -37,7 +37,7 @@ class Numerics:
     """The source as it is on disk when first asked about. A part is `loop`, `network ARCH`, or a dotted name."""
 
     def __init__(self, study: Study) -> None:
-        self._source = Source(study.methods, study.networks)
+        self._source = SourceTree(study.methods, study.networks)
         self.digest = cache(self._digest)
         self._own = cache(self._source.own_digest)
 

@@ -10,7 +10,7 @@ DATA_OUTPUTS = ("arrays", "about")  # in data/NAME. The rest of data/ is a commo
 MOVE_OUT = "which the study's stages overwrite. Move it out"
 
 
-class Outputs:
+class StageFolders:
     def __init__(self, study: Study) -> None:
         self.names: dict[Path, str] = {}
         for root in (study.root, study.home):

@@ -14,7 +14,7 @@ SILENT_FIELDS = {"annotation", "returns", "type_comment", "type_params", "kind",
 # What a method declares reaches its numbers through the spec, if at all. So do the values of settings.
 DECLARATIONS = {"id", "label", "baselines", "capturable", "starts_from", "recipe_defaults", "search"}
 SPECS = {"Settings", "Job", "Recipe", "Network", "Teacher"}
-JOB_NAMES = {"name", "stage", "__getattr__", "_from_format_1"}
+JOB_NAMES = {"name", "stage", "__getattr__", "model_copy", "_from_format_1"}
 
 Name = tuple[str, str]  # a module, and a name at its top level
 
@@ -47,7 +47,7 @@ class Module:
         return found
 
 
-class Source:
+class SourceTree:
     """The modules under `folders`, which are searched as sys.path is. Each is parsed once, when first needed."""
 
     def __init__(self, *folders: Path) -> None:

@@ -4,7 +4,8 @@ A spec holds every setting that can change its stage's output and no other, so D
 the stages that an edit affects.
 """
 
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
@@ -14,7 +15,7 @@ from ensemblab.config.methods import METHODS, MethodInfo, run_name, stage_name
 from ensemblab.config.pixels import Fit, Intensity
 from ensemblab.config.settings import Network, Precision, Recipe, Settings
 
-__getattr__ = moved.names(Averaging="config.format1.Section")
+__getattr__ = moved.names(Averaging="config.format1.Averaging")
 OWN = "methods."  # how a job's `code` starts if its class is in the study's methods/
 Score = Literal["accuracy", "balanced_accuracy"]
 
@@ -97,7 +98,10 @@ class Job(Settings):
     def __getattr__(self, name: str) -> Any:
         if name not in format1.SECTIONS:
             return super().__getattr__(name)  # type: ignore[misc]
-        return None if self.code.startswith(OWN) else format1.section(name, self.settings, self.recipe.lr)
+        return format1.section(name, self.settings, self.recipe.lr) if self.method in METHODS else None
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        return super().model_copy(update=format1.changes(update or {}, self.settings, self.recipe), deep=deep)
 
 
 class Trial(Settings):

@@ -8,8 +8,8 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from ensemblab import moved
 from ensemblab.config.catalog import ARCHITECTURES, Architecture
-from ensemblab.config.search import Range
 from ensemblab.config.settings import Rate, Weight
 from ensemblab.config.specs import Job
 from ensemblab.errors import UserError
@@ -20,6 +20,8 @@ from ensemblab.results.record import Row
 from ensemblab.training.method import Delivery, Fault, Method
 from ensemblab.training.schedules import inverse_time
 from ensemblab.training.workbench import Workbench
+
+__getattr__ = moved.names(NOISE="retired.NOISE")
 
 
 class Dense(Method):
@@ -79,7 +81,6 @@ class Dense(Method):
 class Dropout(Dense):
     id = "dropout"
     label = "Dropout"
-    search = {"dropout": Range(0.05, 0.7)}
 
     class Settings(Dense.Settings):
         dropout: Rate = 0.5
@@ -93,7 +94,6 @@ class Ste(Dense):
     id = "ste_dropout"
     label = "STE (dropout)"
     baselines = ("dropout",)
-    search = {**Dropout.search, "p": Range(0.05, 0.7)}
     noise: Noise = "dropout"
 
     class Settings(Dropout.Settings):

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from ensemblab.config.search import Range
 from ensemblab.config.settings import Weight
 from ensemblab.methods.swa import Swa
 from ensemblab.models.classifier import classifier_names
@@ -49,8 +48,7 @@ class L2Sp(L2):
     id = "l2sp"
     label = "L²-SP"
     baselines = ("l2",)
-    recipe_defaults = {"weight_decay": 0.0}
-    search = {"sp_body": Range(1e-4, 0.3, log=True), "sp_head": Range(1e-4, 0.1, log=True)}
+    recipe_defaults = {"weight_decay": 0.0}  # noqa: RUF012
 
     class Settings(Method.Settings):
         sp_body: Weight = 0.01

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ensemblab.config.catalog import ARCHITECTURES, SOURCES, TIMM
 from ensemblab.config.methods import FAMILIES, METHODS, PLAIN
-from ensemblab.config.outputs import MOVE_OUT, Outputs
+from ensemblab.config.outputs import MOVE_OUT, StageFolders
 from ensemblab.config.settings import Network
 from ensemblab.plan import compare, papers
 from ensemblab.plan.arms import ArmPlan
@@ -150,7 +150,7 @@ def _paths(params: Params, study: Study) -> Iterator[str]:
             yield f"own_datasets.{name}.path: {own.path} does not exist{hint}"
         elif study.root.resolve().is_relative_to(path.resolve()):
             yield f"own_datasets.{name}.path: {own.path} contains the study itself. Keep the two apart"
-        elif output := Outputs(study).holding(path):
+        elif output := StageFolders(study).holding(path):
             yield f"own_datasets.{name}.path: {own.path} is inside {output}, {MOVE_OUT}"
         elif any(study.data(other).resolve().is_relative_to(path.resolve()) for other in datasets):
             yield f"own_datasets.{name}.path: {own.path} is where prepared data is written. Move it, or rename it"

@@ -22,7 +22,7 @@ from ensemblab.config.settings import (
 from ensemblab.config.specs import Score, Trial
 from ensemblab.methods import fge, ine, ste, transfer
 
-__getattr__ = moved.names(Swa="plan.params.SwaSection")
+__getattr__ = moved.names(**{name: f"plan.params.{name}Section" for name in ("Swa", "Ine", "Ste", "Transfer")})
 
 
 class Labelled(Settings):
@@ -89,7 +89,7 @@ class IneSettings(Rates, FineTuning):
     alpha: Share = 0.8
 
 
-class Ine(Grid, IneSettings):
+class IneSection(Grid, IneSettings):
     variants: dict[str, Variant] = Field(default_factory=dict)
 
 
@@ -102,7 +102,7 @@ class SteSettings(Rates, ste.Ste.Settings):
     flip: bool = False
 
 
-class Ste(Grid, SteSettings):
+class SteSection(Grid, SteSettings):
     pass
 
 
@@ -111,7 +111,7 @@ class TransferSettings(Rates, FineTuning, transfer.L2Sp.Settings):
     weight_decay: Weight = 1e-4
 
 
-class Transfer(Grid, TransferSettings):
+class TransferSection(Grid, TransferSettings):
     variants: dict[str, Variant] = Field(default_factory=dict)
 
 
@@ -165,9 +165,9 @@ class Params(Settings):
     models: dict[str, Model]
     swa: SwaSection = SwaSection()
     fge: FgeSection = FgeSection()
-    ine: Ine = Ine()
-    ste: Ste = Ste()
-    transfer: Transfer = Transfer()
+    ine: IneSection = IneSection()
+    ste: SteSection = SteSection()
+    transfer: TransferSection = TransferSection()
     compare: Compare = Compare()
     overrides: Annotated[list[Override], Field(max_length=1000)] = Field(default_factory=list)
 

@@ -15,7 +15,7 @@ from ensemblab.results.files import atomic
 from ensemblab.study import Study
 
 
-class Receipt(BaseModel):
+class Receipt(BaseModel, extra="allow"):
     root: Path
     stage: str
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from threading import Event
 from typing import Literal
 
+from ensemblab import moved
 from ensemblab.errors import DISK_FULL, UserError, explain
 from ensemblab.runner.cluster import PREEMPTED, Pool
 from ensemblab.runner.display import Board, label
@@ -22,6 +23,7 @@ from ensemblab.runner.pipeline import Stages, Work
 from ensemblab.runner.warm import GRACE_SECONDS
 from ensemblab.runner.worker import Order
 
+__getattr__ = moved.names(FORWARDED="retired.FORWARDED")
 State = Literal["fresh", "restored", "ran", "failed", "blocked"]
 ATTEMPTS = 5
 HEADWAY_SECONDS = 600  # an attempt this long has saved work, so a long job may outlive any number of short-lived nodes

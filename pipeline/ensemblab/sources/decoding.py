@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Picture:
+class Decoded:
     """As the file stores it, so not yet upright. `height` is the file's own, and `pages` is true of a TIFF stack."""
 
     content: Image.Image | Levels
@@ -60,7 +60,7 @@ def opened(path: Source) -> Iterator[IO[bytes]]:
         raise UserError(f"{name}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def decode(file: IO[bytes], side: int | None = None, *, all_bits: bool = False) -> Picture:
+def decode(file: IO[bytes], side: int | None = None, *, all_bits: bool = False) -> Decoded:
     """A large photo may come scaled down, to no less than `side`. Without `all_bits`, 16-bit colour comes as 8-bit."""
     if not _is_tiff(file):
         return with_pillow(file, lambda image: _picture(image, side, all_bits))
@@ -127,7 +127,7 @@ def _is_deep(image: Any) -> bool:
     return image.mode.startswith(("I", "F")) or (image.format == "PNG" and ";16" in image.tile[0].args)
 
 
-def _picture(image: Any, side: int | None, all_bits: bool) -> Picture:
+def _picture(image: Any, side: int | None, all_bits: bool) -> Decoded:
     height, content = image.height, image
     if all_bits and _is_deep(image) and image.mode.startswith(("RGB", "LA")):
         image.fp.seek(0)
@@ -143,7 +143,7 @@ def _picture(image: Any, side: int | None, all_bits: bool) -> Picture:
     with suppress(Exception):  # EXIF is damaged in many ways, and viewers then show the picture as it is stored
         orientation = image.getexif().get(Tag.Orientation)
     pages = image.format == "TIFF" and image.is_animated
-    return Picture(content, height, orientation, image.info.get("icc_profile"), pages)
+    return Decoded(content, height, orientation, image.info.get("icc_profile"), pages)
 
 
 @contextmanager
@@ -158,7 +158,7 @@ def _first_page(file: IO[bytes]) -> Iterator[Any]:
         yield page
 
 
-def _tiff(file: IO[bytes]) -> Picture:
+def _tiff(file: IO[bytes]) -> Decoded:
     with _first_page(file) as page:
         bands = page.samplesperpixel - (page.extrasamples in _ALPHA)
         padded = page.photometric == PHOTOMETRIC.RGB and bands == 4  # Pillow passes over a fourth band of RGB too
@@ -178,7 +178,7 @@ def _tiff(file: IO[bytes]) -> Picture:
         levels = Levels(values, page.photometric == PHOTOMETRIC.MINISWHITE, page.extrasamples == _ALPHA[0])
         content = levels.image((0, 255)) if values.dtype == np.uint8 else levels
         orientation, profile = page.tags.valueof(Tag.Orientation), page.tags.valueof(Tag.InterColorProfile)
-        return Picture(content, page.imagelength, orientation, profile, page.parent.pages.is_multipage)
+        return Decoded(content, page.imagelength, orientation, profile, page.parent.pages.is_multipage)
 
 
 def _why_unidentified(path: Source) -> str:

@@ -6,7 +6,7 @@ DVC hashes a stage's dependencies when it ends, so it would record a change made
 from collections.abc import Iterable
 from pathlib import Path
 
-from ensemblab.config.outputs import MOVE_OUT, Outputs
+from ensemblab.config.outputs import MOVE_OUT, StageFolders
 from ensemblab.config.specs import DataSpec
 from ensemblab.errors import UserError
 from ensemblab.sources.images import find_files, is_image
@@ -20,7 +20,7 @@ class Watch:
 
     def __init__(self, spec: DataSpec, study: Study) -> None:
         self.source = study.root / spec.path if spec.path else None
-        self.outputs = Outputs(study)
+        self.outputs = StageFolders(study)
         ours = [study.data_spec(spec.name), *Path(__file__).parent.glob("*.py")]
         self.stamps = {path: _stamp(path) for path in ours}
         self.add(self._files())

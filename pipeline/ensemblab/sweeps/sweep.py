@@ -29,7 +29,7 @@ from ensemblab.sweeps.experiments import (
 from ensemblab.sweeps.grid import Point, affected_jobs, make_points, parse_axes, why_incomparable
 from ensemblab.sweeps.ranking import NO_VALIDATION, Ranking, Tried, rank
 from ensemblab.tracking.follower import following
-from ensemblab.tracking.sweeps import Member, SweepMirror
+from ensemblab.tracking.sweeps import RankedPoint, SweepMirror
 
 NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 
@@ -141,13 +141,13 @@ def _conclude(point: Point, experiment: Experiment, course: Course) -> Tried:
     return Tried(point, experiment.name, {name: run.record for name, run in runs.items()}, right=right, runs=lines)
 
 
-def _members(ranking: Ranking) -> Iterator[Member]:
+def _members(ranking: Ranking) -> Iterator[RankedPoint]:
     for row in ranking.rows:
         tried, metrics = row.tried, {}
         if row.score:
             metrics = {f"{ranking.split}_accuracy": row.score.accuracy.mean, f"{ranking.split}_nll": row.score.nll}
         uids = [record.uid for record in tried.records.values()]
-        yield Member(
+        yield RankedPoint(
             tried.experiment, tried.point.label, tried.point.settings, metrics, row.rank, uids, bool(tried.error)
         )
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
+from ensemblab.config.format1 import SECTIONS
 from ensemblab.results.live import live_files, read_live, unowned
 from ensemblab.results.record import Progress, Record
 from ensemblab.study import Study
@@ -49,6 +50,8 @@ def mirror(store: Store, progress: Progress) -> bool:
 
 def params_of(record: Record) -> dict[str, str]:
     settings = {**record.job.model_dump(), "data": record.data.model_dump(exclude={"name"})}
+    # The papers' methods' settings also keep the names that they have in params.yaml, such as `ine.heads`.
+    settings |= {name: dict(section) for name in SECTIONS if (section := getattr(record.job, name))}
     return {key: str(value) for key, value in flatten(settings, ".") if value is not None}
 
 

@@ -18,7 +18,7 @@ RECORD = "points.json"
 
 
 @dataclass(frozen=True)
-class Member:
+class RankedPoint:
     """A point. `uids` are those of all its training runs, whether it trained them or the cache had them."""
 
     experiment: str
@@ -30,7 +30,7 @@ class Member:
     failed: bool
 
 
-def write_points(folder: Path, members: Sequence[Member]) -> Path:
+def write_points(folder: Path, members: Sequence[RankedPoint]) -> Path:
     """The points of an earlier grid of this name stay, without their ranks."""
     try:
         earlier = _recorded(folder)
@@ -39,24 +39,24 @@ def write_points(folder: Path, members: Sequence[Member]) -> Path:
     points = {member.experiment: replace(member, rank=None) for member in earlier}
     points |= {member.experiment: member for member in members}
     with atomic(folder / RECORD) as path:
-        path.write_bytes(TypeAdapter(list[Member]).dump_json(list(points.values()), indent=1) + b"\n")
+        path.write_bytes(TypeAdapter(list[RankedPoint]).dump_json(list(points.values()), indent=1) + b"\n")
     return folder / RECORD
 
 
-def read_points(folder: Path) -> list[Member]:
+def read_points(folder: Path) -> list[RankedPoint]:
     return _recorded(folder) or _from_table(folder / "table.csv")
 
 
-def _recorded(folder: Path) -> list[Member]:
+def _recorded(folder: Path) -> list[RankedPoint]:
     try:
-        return TypeAdapter(list[Member]).validate_json((folder / RECORD).read_text(encoding="utf-8-sig"))
+        return TypeAdapter(list[RankedPoint]).validate_json((folder / RECORD).read_text(encoding="utf-8-sig"))
     except FileNotFoundError:
         return []
     except ValueError as error:
         raise UserError(f"{folder / RECORD} is damaged. Run that sweep again, which trains nothing twice.") from error
 
 
-def _from_table(table: Path) -> list[Member]:
+def _from_table(table: Path) -> list[RankedPoint]:
     """Sweeps of earlier releases left only their table, which names no runs, and no failed point's experiment."""
     if not table.exists():
         return []
@@ -71,7 +71,7 @@ def _from_table(table: Path) -> list[Member]:
             scores = {"accuracy": row[f"{title} accuracy (%)"], "nll": row[f"{title} NLL"]}
             metrics = {f"{split}_{name}": float(value) for name, value in scores.items() if value}
             label, rank = " ".join(map("=".join, settings.items())), int(row["Rank"]) if row["Rank"] else None
-            members.append(Member(row["Experiment"], label, settings, metrics, rank, [], False))
+            members.append(RankedPoint(row["Experiment"], label, settings, metrics, rank, [], False))
     except (KeyError, ValueError) as error:
         raise UserError(f"{table} is not as the sweep wrote it. Run that sweep again.") from error
     return members

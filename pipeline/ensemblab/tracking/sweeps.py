@@ -8,14 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ensemblab import moved
 from ensemblab.errors import UserError, warn
 from ensemblab.study import Study
 from ensemblab.tracking.folders import mirror_folders
 from ensemblab.tracking.follower import mirroring_is_on
 from ensemblab.tracking.mirror import artifacts, create, log_files, mirror_live, update
 from ensemblab.tracking.places import arrange
-from ensemblab.tracking.points import RECORD, checked_out, read_points, write_points
-from ensemblab.tracking.points import Member as Member
+from ensemblab.tracking.points import RECORD, RankedPoint, checked_out, read_points, write_points
 from ensemblab.tracking.store import Store, forgiving, open_store, with_remedies
 from ensemblab.tracking.tags import EXPERIMENTS, NAME, REPORT, SOURCES, SWEEP
 from ensemblab.tracking.tags import PARENT as PARENT
@@ -25,6 +25,7 @@ from ensemblab.tracking.workspace import digest, planned_uids
 if TYPE_CHECKING:
     from mlflow.entities import Run
 
+__getattr__ = moved.names(Member="tracking.points.RankedPoint")
 FILES = "ensemblab.files"
 
 
@@ -44,11 +45,11 @@ class SweepMirror:
                 mirror_live(point, store, {})
                 mirror_folders(point, store, experiment)
 
-    def record(self, members: Sequence[Member]) -> Path:
+    def record(self, members: Sequence[RankedPoint]) -> Path:
         """Write the file from which `sync` makes the sweep's runs again."""
         return write_points(self._folder, members)
 
-    def group(self, members: Sequence[Member], files: Sequence[Path]) -> None:
+    def group(self, members: Sequence[RankedPoint], files: Sequence[Path]) -> None:
         self.record(members)
         if self._working:
             with self._attempt():
@@ -92,7 +93,7 @@ def mirror_sweeps(study: Study, store: Store) -> int:
     return changed
 
 
-def _tagged(runs: dict[str, "Run"], name: str, member: Member) -> list[str]:
+def _tagged(runs: dict[str, "Run"], name: str, member: RankedPoint) -> list[str]:
     """The training runs of a point that has no record of them."""
     return [
         uid
@@ -103,7 +104,7 @@ def _tagged(runs: dict[str, "Run"], name: str, member: Member) -> list[str]:
     ]
 
 
-def _is_whole(store: Store, runs: dict[str, "Run"], member: Member) -> bool:
+def _is_whole(store: Store, runs: dict[str, "Run"], member: RankedPoint) -> bool:
     """A point's report is logged after all its runs."""
     for run in runs.values():
         tags = run.data.tags
@@ -115,7 +116,7 @@ def _is_whole(store: Store, runs: dict[str, "Run"], member: Member) -> bool:
     return False
 
 
-def _group(store: Store, folder: Path, members: Sequence[Member], files: Sequence[Path]) -> int:
+def _group(store: Store, folder: Path, members: Sequence[RankedPoint], files: Sequence[Path]) -> int:
     """The tag `sweep.NAME` finds a run from every sweep that used it. `arrange` then nests it."""
     name, tag, changed = folder.name, SWEEP + folder.name, 0
     with store.lock:
@@ -155,7 +156,7 @@ def _group(store: Store, folder: Path, members: Sequence[Member], files: Sequenc
     return changed
 
 
-def _marks(members: Sequence[Member]) -> Iterator[tuple[str, tuple[str, dict[str, str]]]]:
+def _marks(members: Sequence[RankedPoint]) -> Iterator[tuple[str, tuple[str, dict[str, str]]]]:
     """For each run: the point that used it or `shared`, and the value of each swept key that makes it what it is."""
     users = defaultdict(list)
     for member in members:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ensemblab import moved
 from ensemblab.config import settings as config
 from ensemblab.config.catalog import Architecture
 from ensemblab.config.search import Space
@@ -20,6 +21,7 @@ from ensemblab.training.metrics import scores
 from ensemblab.training.schedules import plateau_decay
 from ensemblab.training.workbench import Workbench
 
+__getattr__ = moved.names(T="retired.T", required="retired.required", Result="training.method.Delivery")
 Fault = tuple[str, str]  # a setting's name, or "" for the whole arm, and what is wrong
 
 
@@ -31,9 +33,6 @@ class Delivery:
     parameters: int
     arrays: dict[str, Tensor] = field(default_factory=dict)
     selected_epoch: int | None = None
-
-
-Result = Delivery  # its released name
 
 
 class Method:
