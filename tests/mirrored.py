@@ -12,7 +12,8 @@ from ensemblab.config.plan import write_plan
 from ensemblab.results.folder import read_run, write_run
 from ensemblab.study import Study
 from ensemblab.tracking.database import create_database
-from ensemblab.tracking.sweeps import RankedPoint, SweepMirror
+from ensemblab.tracking.points import RankedPoint
+from ensemblab.tracking.sweeps import SweepMirror
 from synthetic import finished_study, params, results_frame
 
 INE = "toy/cnn/ine-plain/seed1"

@@ -29,7 +29,8 @@ from ensemblab.sweeps.experiments import (
 from ensemblab.sweeps.grid import Point, affected_jobs, make_points, parse_axes, why_incomparable
 from ensemblab.sweeps.ranking import NO_VALIDATION, Ranking, Tried, rank
 from ensemblab.tracking.follower import following
-from ensemblab.tracking.sweeps import RankedPoint, SweepMirror
+from ensemblab.tracking.points import RankedPoint
+from ensemblab.tracking.sweeps import SweepMirror
 
 NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 
