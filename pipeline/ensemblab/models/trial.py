@@ -53,12 +53,18 @@ def try_model(model: nn.Module, name: str, classes: int, images: Tensor, *surger
             found = tuple(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
             raise UserError(f"{name} must return logits of shape (batch, {classes}), not {found}.")
     for surgery in surgeries:
+        method = getattr(surgery, "__qualname__", "this method").partition(".")[0]
         with _refusing(f"{name} cannot be altered for this method"):
             altered = surgery(copy.deepcopy(model))
         if any(isinstance(module, SplitHeads) for module in altered.modules()):
             _try_heads(altered, f"INE cannot split {name}", classes, images)
         elif any(isinstance(module, STELinear) for module in altered.modules()):
             _try_ste(altered, f"STE layers do not fit {name}", classes, images)
+        else:
+            with _refusing(f"{method} does not fit {name}"):
+                for logits in (altered.train(training)(images) for training in (True, False)):
+                    if logits.shape[-2:] != (len(images), classes):
+                        raise ValueError(f"its logits would have the shape {tuple(logits.shape)}")
 
 
 def _try_heads(student: nn.Module, fault: str, classes: int, images: Tensor) -> None:

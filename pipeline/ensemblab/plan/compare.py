@@ -105,6 +105,8 @@ def _teacher(student: Contender, params: Params, study: Study) -> Contender:
     teacher = _contender(*listed or (name.rpartition(":")[2], key, ArmEntry(method=name)), study)
     if teacher.teacher or teacher.method.starts_from:
         raise UserError(f"{key}: {name} is a student itself, and a teacher starts from the model's own weights")
+    if not teacher.method.can_teach:
+        raise UserError(f"{key}: {name} does not end as one plain network, which a student starts from")
     if teacher.code.startswith(OWN) and not teacher.method.build.__module__.startswith("ensemblab."):
         raise UserError(f"{key}: {name} builds a model of its own, and a student starts from the plain network")
     return teacher

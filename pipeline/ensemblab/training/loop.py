@@ -63,11 +63,13 @@ class Trainer:
         self.method.model.train()
         self.pace.prepare()
         draws = step.feed.draw(generator(seed, "batches", epoch))
+        draws[0] = self.method.arrange_images(draws[0])
         step.load(draws, self.optimizer.steps)
         with self.pace.epoch(reseed(seed, "noise", epoch)) as take_step:
             for size in step.feed.fill(draws):
                 take_step(size)
                 self.optimizer.steps += 1
+                self.method.between_steps(self.optimizer.steps, self.optimizer)
                 self.on_step()
         return step.losses.clone(), step.correct.clone()
 

@@ -18,6 +18,7 @@ from ensemblab.models.members import Members, pool
 from ensemblab.models.surgery import fold
 from ensemblab.results.record import Row
 from ensemblab.training.metrics import scores
+from ensemblab.training.optimizer import FusedSgd
 from ensemblab.training.schedules import plateau_decay
 from ensemblab.training.workbench import Workbench
 
@@ -47,6 +48,7 @@ class Method:
     baselines: ClassVar[tuple[str, ...]] = ()  # what it is compared with, besides plain training
     recipe_defaults: ClassVar[Mapping[str, Any]] = {}  # in place of the model's
     search: ClassVar[Mapping[str, Space]] = {}  # at most two settings to tune, besides the rate
+    can_teach: ClassVar[bool] = True  # whether it ends as the plain network, for a student to start from
     capturable: ClassVar[bool]
 
     class Settings(config.Settings):
@@ -55,6 +57,7 @@ class Method:
     def __init__(self, bench: Workbench, model: nn.Module | None = None) -> None:
         self.bench, self.recipe, self.classes = bench, bench.job.recipe, len(bench.data.info.classes)
         self.settings: Any = self.Settings.model_validate(bench.job.settings, strict=False)
+        self.pretrained = bool(bench.job.network.weights or bench.job.teacher)
         self.steps = self.recipe.epochs * bench.steps_per_epoch
         self.steps_done = torch.zeros((), dtype=torch.int64, device=bench.runtime.device)
         if bench.job.teacher or self.starts_from:
@@ -82,6 +85,10 @@ class Method:
         """The recipe's cross-entropy, averaged over the batch. Under mixup or CutMix `labels` are (batch, classes)."""
         return F.cross_entropy(logits, labels)
 
+    def arrange_images(self, shuffled: Tensor) -> Tensor:
+        """The indices of an epoch's images, in order. Their number is the budget, and stays."""
+        return shuffled
+
     def loss(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The float32 loss, and the (batch, classes) logits. This runs under autocast."""
         logits = self.model(images).float()
@@ -89,6 +96,9 @@ class Method:
 
     def end_step(self) -> None:
         """After each update, without gradients. It is part of the step, so count with the tensor `steps_done`."""
+
+    def between_steps(self, done: int, optimizer: FusedSgd) -> None:
+        """After each step and outside its graph, so any Python goes. Change tensors in place."""
 
     def end_epoch(self, epoch: int) -> None:
         """Work that is part of training, and so on its clock."""
@@ -131,6 +141,7 @@ class Method:
         """`build`, without data or a device, for trying it on a network before anything trains."""
         sketch = cls.__new__(cls)
         sketch.recipe, sketch.classes = job.recipe, classes
+        sketch.pretrained = bool(job.network.weights or job.teacher)
         sketch.settings = cls.Settings.model_validate(job.settings, strict=False)
         return sketch.build
 

@@ -42,6 +42,11 @@ class FusedSgd:
         for parameter in parameters:
             parameter.grad = None
 
+    def reset(self) -> None:
+        """Forget every gradient so far, as a new optimiser would. `steps` goes on counting the job's."""
+        for velocity in self.velocities:
+            velocity.zero_()
+
     def state_dict(self) -> dict[str, Tensor]:
         return {"steps": torch.tensor(self.steps), **{str(i): velocity for i, velocity in enumerate(self.velocities)}}
 

@@ -46,5 +46,9 @@ class Shelf:
             ) from error
         return model
 
+    def forget(self, name: str) -> None:
+        """Leave these weights out of the run folder. The file stays, since a checkpoint may count on it."""
+        del self.digests[name]
+
     def holds(self, digests: Mapping[str, str]) -> bool:
         return all(self.path(name).is_file() and file_digest(self.path(name)) == sha for name, sha in digests.items())

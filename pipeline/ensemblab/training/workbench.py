@@ -35,7 +35,9 @@ class Workbench:
         self.job, self.data, self.runtime, self.shelf = job, data, runtime, shelf
         self.heldout: Literal["val", "test"] = "val" if len(data.val) else "test"
         self.scored = [split for split in ("val", "test") if data.info.counts[split]]
-        self.preprocessing, network = self._build(networks, teacher)
+        self._networks, self._teacher = networks, teacher
+        reseed(job.seed, "weights")
+        self.preprocessing, network = self._build()
         self.network = _fastest_layout(network, self.preprocessing, len(data.info.classes), job).to(runtime.device)
         transform = Transform(self.preprocessing, job.recipe.pad, job.recipe.flip)
         self.feeds = {
@@ -53,6 +55,12 @@ class Workbench:
     @property
     def heldout_labels(self) -> Tensor:
         return self.feeds[self.heldout].labels
+
+    def another_network(self, draw: int) -> nn.Module:
+        """`network` as it started, on the CPU, but with other values for whatever of it was random."""
+        with torch.random.fork_rng([]):
+            torch.set_rng_state(generator(self.job.seed, "other weights", draw).get_state())
+            return self._build()[1]
 
     def heldout_logits(self, model: nn.Module) -> Tensor:
         """For the curves: float32 values, from a pass at the training precision."""
@@ -82,13 +90,12 @@ class Workbench:
                     raise
                 self.evaluation_batch //= 2
 
-    def _build(self, networks: Path, teacher: Path | None) -> tuple[Preprocessing, nn.Module]:
-        spec, info = self.job.network, self.data.info
+    def _build(self) -> tuple[Preprocessing, nn.Module]:
+        spec, info, networks, teacher = self.job.network, self.data.info, self._networks, self._teacher
         preprocessing = info.preprocessing(spec.resize, spec.crop)
         if spec.crop and spec.crop > min(preprocessing.resized):
             raise UserError(f"models.{self.job.model}.crop: {spec.crop} is larger than the images, {info.shape[:2]}.")
         channels = 3 if spec.weights and spec.arch.startswith(TIMM) else preprocessing.channels
-        reseed(self.job.seed, "weights")
         start = spec.model_copy(update={"weights": None}) if teacher else spec
         network = build_network(start, len(info.classes), channels, preprocessing.size, networks)
         if teacher:
