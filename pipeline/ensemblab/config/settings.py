@@ -48,3 +48,16 @@ class Recipe(Settings):
     batch_size: Annotated[int, Field(ge=2, le=65_536)] = 128
     pad: Annotated[int, Field(ge=0, le=256)] = 4
     flip: bool = True
+    optimizer: Literal["sgd", "adamw"] = "sgd"
+    schedule: Literal["auto", "plateau", "cosine", "step", "constant"] = "auto"
+    warmup: Rate = 0.0
+    body_lr: Annotated[float, Field(ge=0, le=1)] = 1.0
+    decay_all: bool = True
+    clip_norm: Positive | None = None
+    label_smoothing: Rate = 0.0
+    balanced: bool = False
+    min_area: Annotated[float, Field(gt=0, le=1)] = 1.0
+    vertical_flip: bool = False
+    jitter: Annotated[float, Field(ge=0, le=1)] = 0.0
+    mixup: Weight = 0.0
+    cutmix: Weight = 0.0

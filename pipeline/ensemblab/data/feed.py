@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+from ensemblab.data.augmentation import Augmentation
 from ensemblab.data.store import Split
 from ensemblab.data.transforms import Draws, Transform
 
@@ -25,7 +26,17 @@ def batch_sizes(count: int, batch_size: int) -> list[int]:
 class Feed:
     """`room` is how many bytes of the device the images may take. Both ways give the same batches."""
 
-    def __init__(self, split: Split, transform: Transform, batch_size: int, device: torch.device, room: int) -> None:
+    def __init__(
+        self,
+        split: Split,
+        transform: Transform,
+        batch_size: int,
+        device: torch.device,
+        room: int,
+        augmentation: Augmentation | None = None,
+        balanced: bool = False,
+    ) -> None:
+        self.augmentation, self.balanced = augmentation, balanced
         self.transform, self.device = transform.to(device), device
         self.sizes = batch_sizes(len(split), batch_size)
         self.resident = split.images.nbytes <= room
@@ -42,9 +53,18 @@ class Feed:
         return len(self.sizes)
 
     def draw(self, generator: torch.Generator) -> Tensor:
-        """An epoch's (4, n) image indices, tops, lefts and flips. Drawn on the CPU, they are the same on any device."""
-        order = torch.randperm(len(self.labels), generator=generator)
-        return torch.stack([order, *(part.long() for part in self.transform.draw(len(order), generator))])
+        """An epoch's rows of image indices, tops, lefts and flips, and then the augmentation's.
+
+        Drawn on the CPU, they are the same on any device.
+        """
+        if self.balanced:
+            labels = self.labels.cpu()
+            chances = 1 / labels.bincount().double()[labels]
+            order = torch.multinomial(chances, len(labels), replacement=True, generator=generator)
+        else:
+            order = torch.randperm(len(self.labels), generator=generator)
+        draws = torch.stack([order, *(part.long() for part in self.transform.draw(len(order), generator))])
+        return torch.cat([draws, self.augmentation.draw(len(order), generator)]) if self.augmentation else draws
 
     def fill(self, draws: Tensor) -> Iterator[int]:
         """Each batch's size, once `batch` can be called for it."""
@@ -57,10 +77,13 @@ class Feed:
 
     def batch(self, draws: Tensor) -> tuple[Tensor, Tensor]:
         """The augmented images and labels of these columns of an epoch's draws, which are on the device."""
-        chosen, top, left, flip = draws
+        chosen, top, left, flip = draws[:4]
         images = self.images.index_select(0, chosen) if self.resident else self.buffer[: len(chosen)]
         crops = Draws(top, left, flip.bool()) if self.transform.random else None
-        return self.transform(images, crops), self.labels.index_select(0, chosen)
+        labels = self.labels.index_select(0, chosen)
+        if self.augmentation:
+            return self.augmentation(images, labels, crops, draws[4:])
+        return self.transform(images, crops), labels
 
     def shuffled(self, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
         """One augmented epoch."""

@@ -40,6 +40,9 @@ class Transform(nn.Module):
         return Draws(top, left, flip.bool())
 
     def forward(self, images: Tensor, draws: Draws | None = None) -> Tensor:
+        return self.standardise(self.cut(images, draws))
+
+    def cut(self, images: Tensor, draws: Draws | None) -> Tensor:
         """With `draws`: pad with black, crop and mirror each image. Without: the central crop."""
         if self.resized != self.stored:
             planes = images.permute(0, 3, 1, 2).float()
@@ -54,4 +57,7 @@ class Transform(nn.Module):
             rows = draws.top[:, None] + down
             columns = draws.left[:, None] + torch.where(draws.flip[:, None], width - 1 - across, across)
             images = padded[each[:, None, None], rows[:, :, None], columns[:, None, :]]
+        return images
+
+    def standardise(self, images: Tensor) -> Tensor:
         return ((images - self.mean) / self.std).permute(0, 3, 1, 2)

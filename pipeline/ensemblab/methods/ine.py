@@ -56,7 +56,7 @@ class Ine(Method):
         with torch.no_grad():
             teacher = None if self.settings.objective == "none" else self.teacher(images)
         heads = self.model(images).float()
-        return ine_loss(heads, teacher, labels, **self.loss_settings), heads.mean(0)
+        return ine_loss(heads, teacher, labels, criterion=self.criterion, **self.loss_settings), heads.mean(0)
 
     def evaluate(self, epoch: int) -> Row:
         if self.teacher_heldout is None:

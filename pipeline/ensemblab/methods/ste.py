@@ -29,6 +29,7 @@ class Dense(Method):
 
     id = "dense"
     label = "No regularisation"
+    auto_schedule = "constant"
 
     class Settings(Method.Settings):
         decay: Weight = 3e-4
@@ -63,7 +64,7 @@ class Dense(Method):
         return network
 
     def rate(self, step: int) -> float:
-        return inverse_time(step, self.recipe.lr, self.settings.decay)
+        return inverse_time(step, super().rate(step), self.settings.decay if self.recipe.schedule == "auto" else 0.0)
 
     def evaluate(self, epoch: int) -> Row:
         row = super().evaluate(epoch)

@@ -12,7 +12,6 @@ from ensemblab.config.specs import Job
 from ensemblab.results.record import Row
 from ensemblab.training.method import Delivery, Fault, Method
 from ensemblab.training.metrics import scores
-from ensemblab.training.schedules import plateau_decay
 from ensemblab.training.workbench import Workbench
 
 
@@ -43,9 +42,7 @@ class Swa(Method):
         self.has_batchnorm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in self.model.modules())
 
     def rate(self, step: int) -> float:
-        if step >= self.steps_before:
-            return self.swa_lr
-        return plateau_decay(step / self.steps_before, self.recipe.lr, self.swa_lr)
+        return self.schedule(step, self.steps_before, self.swa_lr) if step < self.steps_before else self.swa_lr
 
     def end_epoch(self, epoch: int) -> None:
         if epoch >= self.start:

@@ -7,7 +7,6 @@ from ensemblab.config.settings import Weight
 from ensemblab.methods.swa import Swa
 from ensemblab.models.classifier import classifier_names
 from ensemblab.training.method import Method
-from ensemblab.training.schedules import step_decay
 from ensemblab.training.workbench import Workbench
 
 
@@ -30,18 +29,14 @@ class L2(Method):
 
     id = "l2"
     label = "L²"
-
-    def rate(self, step: int) -> float:
-        return step_decay(step, self.steps, self.recipe.lr)
+    auto_schedule = "step"
 
 
 class L2Swa(Swa):
     id = "l2_swa"
     label = "L² + SWA"
     baselines = ("l2",)
-
-    def rate(self, step: int) -> float:
-        return self.recipe.lr if step < self.steps_before else self.swa_lr
+    auto_schedule = "constant"
 
 
 class L2Sp(L2):

@@ -10,7 +10,7 @@ from torch import Tensor
 from ensemblab.errors import Diverged
 from ensemblab.results.record import Row
 from ensemblab.training.method import Method
-from ensemblab.training.optimizer import FusedSgd
+from ensemblab.training.optimizer import OPTIMIZERS
 from ensemblab.training.pace import Graphs, Pace
 from ensemblab.training.randomness import generator, reseed
 from ensemblab.training.step import Step
@@ -24,7 +24,8 @@ class Trainer:
     ) -> None:
         self.method, self.on_step = method, on_step
         self.job, self.runtime = method.bench.job, method.bench.runtime
-        self.optimizer = FusedSgd(method.model, self.job.recipe)
+        body = method.bench.body.within(method.model) if method.bench.body else []
+        self.optimizer = OPTIMIZERS[self.job.recipe.optimizer](method.model, self.job.recipe, body)
         self.step = Step(method, self.optimizer)
         self.pace = Pace(self.step, graphs)
         self.history: list[Row] = []

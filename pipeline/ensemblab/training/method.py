@@ -18,8 +18,8 @@ from ensemblab.models.members import Members, pool
 from ensemblab.models.surgery import fold
 from ensemblab.results.record import Row
 from ensemblab.training.metrics import scores
-from ensemblab.training.optimizer import FusedSgd
-from ensemblab.training.schedules import plateau_decay
+from ensemblab.training.optimizer import Optimizer
+from ensemblab.training.schedules import scheduled
 from ensemblab.training.workbench import Workbench
 
 __getattr__ = moved.names(T="retired.T", required="retired.required", Result="training.method.Delivery")
@@ -49,6 +49,7 @@ class Method:
     recipe_defaults: ClassVar[Mapping[str, Any]] = {}  # in place of the model's
     search: ClassVar[Mapping[str, Space]] = {}  # at most two settings to tune, besides the rate
     can_teach: ClassVar[bool] = True  # whether it ends as the plain network, for a student to start from
+    auto_schedule: ClassVar[str] = "plateau"  # what the recipe's `schedule: auto` stands for
     capturable: ClassVar[bool]
 
     class Settings(config.Settings):
@@ -77,13 +78,14 @@ class Method:
     def rate(self, step: int) -> float:
         return self.schedule(step, self.steps)
 
-    def schedule(self, step: int, steps: int) -> float:
-        """The recipe's rate at `step` of a stretch of `steps`, warm-up included."""
-        return plateau_decay(step / steps, self.recipe.lr, self.recipe.lr / 100)
+    def schedule(self, step: int, steps: int, final: float | None = None) -> float:
+        """The recipe's rate at `step` of a stretch of `steps`, warm-up included. It falls to `final`, if given."""
+        shape = self.auto_schedule if self.recipe.schedule == "auto" else self.recipe.schedule
+        return scheduled(shape, step, steps, self.recipe.lr, self.recipe.warmup, final)
 
     def criterion(self, logits: Tensor, labels: Tensor) -> Tensor:
         """The recipe's cross-entropy, averaged over the batch. Under mixup or CutMix `labels` are (batch, classes)."""
-        return F.cross_entropy(logits, labels)
+        return F.cross_entropy(logits, labels, label_smoothing=self.recipe.label_smoothing)
 
     def arrange_images(self, shuffled: Tensor) -> Tensor:
         """The indices of an epoch's images, in order. Their number is the budget, and stays."""
@@ -97,7 +99,7 @@ class Method:
     def end_step(self) -> None:
         """After each update, without gradients. It is part of the step, so count with the tensor `steps_done`."""
 
-    def between_steps(self, done: int, optimizer: FusedSgd) -> None:
+    def between_steps(self, done: int, optimizer: Optimizer) -> None:
         """After each step and outside its graph, so any Python goes. Change tensors in place."""
 
     def end_epoch(self, epoch: int) -> None:

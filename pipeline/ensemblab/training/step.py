@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ensemblab.training.method import Method
-from ensemblab.training.optimizer import FusedSgd
+from ensemblab.training.optimizer import Optimizer
 
 Loss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -17,7 +17,7 @@ class Step:
     So a step needs nothing from Python but its batch size, and a CUDA graph can replay it.
     """
 
-    def __init__(self, method: Method, optimizer: FusedSgd) -> None:
+    def __init__(self, method: Method, optimizer: Optimizer) -> None:
         self.method, self.optimizer = method, optimizer
         self.feed, self.runtime = method.bench.feeds["train"], method.bench.runtime
         self.full_batch_loss: Loss = method.loss
@@ -47,7 +47,7 @@ class Step:
             self.method.steps_done += 1
             self.method.end_step()
             self.losses.index_copy_(0, self.cursor, loss.detach().float()[None])
-            self.correct += (logits.argmax(-1) == labels).sum()
+            self.correct += (logits.argmax(-1) == (labels if labels.ndim == 1 else labels.argmax(-1))).sum()
             self.cursor += 1
 
     def rehearse(self, size: int) -> None:

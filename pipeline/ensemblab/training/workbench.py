@@ -11,11 +11,13 @@ from torch.optim.swa_utils import update_bn
 
 from ensemblab.config.catalog import TIMM
 from ensemblab.config.specs import Job
+from ensemblab.data.augmentation import Augmentation
 from ensemblab.data.feed import Feed
 from ensemblab.data.preprocessing import Preprocessing
 from ensemblab.data.store import SPLITS, Data
 from ensemblab.data.transforms import Transform
 from ensemblab.errors import UserError, explain
+from ensemblab.models.body import Body
 from ensemblab.models.build import build_network
 from ensemblab.training.device import Runtime
 from ensemblab.training.randomness import generator, reseed
@@ -39,9 +41,12 @@ class Workbench:
         reseed(job.seed, "weights")
         self.preprocessing, network = self._build()
         self.network = _fastest_layout(network, self.preprocessing, len(data.info.classes), job).to(runtime.device)
-        transform = Transform(self.preprocessing, job.recipe.pad, job.recipe.flip)
+        recipe = job.recipe
+        self.body = Body(self.network) if recipe.body_lr < 1 else None
+        transform = Transform(self.preprocessing, recipe.pad, recipe.flip)
+        in_training = Augmentation(recipe, transform, len(data.info.classes)), recipe.balanced
         self.feeds = {
-            split: Feed(getattr(data, split), transform, job.recipe.batch_size, runtime.device, runtime.room)
+            split: Feed(getattr(data, split), transform, recipe.batch_size, runtime.device, runtime.room, *in_training)
             for split in SPLITS
             if data.info.counts[split]
         }
