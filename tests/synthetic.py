@@ -17,7 +17,7 @@ from ensemblab.plan.planner import make_plan
 from ensemblab.results import scores
 from ensemblab.results.folder import read_run, write_run
 from ensemblab.results.planned import read_planned
-from ensemblab.results.record import Environment, Inputs, Outcome, Record
+from ensemblab.results.record import Divergence, Environment, Inputs, Outcome, Record
 from ensemblab.study import Study
 
 SHAPE = (8, 8, 3)
@@ -60,6 +60,21 @@ def rewrite(study, name, arrays=None, **parts):
         update={part: getattr(run.record, part).model_copy(update=fields) for part, fields in parts.items()}
     )
     write_run(run.folder, record, run.history(), load_file(run.folder / "logits.safetensors") | (arrays or {}), {})
+
+
+def diverge(study, plan, *names):
+    """Make these runs diverge in their second epoch, and their students with them."""
+    for job in plan.jobs:
+        cause = job.teacher.run if job.teacher and job.teacher.run in names else job.name
+        if cause in names:
+            run, own = read_run(study.run(job.name)), cause == job.name
+            changes = {
+                "status": "diverged",
+                "divergence": Divergence(run=cause, step=7, epoch=job.epochs[1] if own else 2),
+            }
+            changes["outcome"] = run.outcome.model_copy(update={"weights": {}, "metrics": {}, "networks": []})
+            changes["inputs"] = run.record.inputs.model_copy(update={} if own else {"teacher": None})
+            write_run(run.folder, run.record.model_copy(update=changes), run.history()[: int(own)], {}, {})
 
 
 def _write_data(folder, classes, test, val, about):

@@ -173,15 +173,11 @@ def test_a_second_grid_leaves_the_results_alone_and_replaces_the_ranks_and_the_c
     assert sorted(row["ine.heads"] for row in table(copied)) == ["4", "8"]
 
 
-def test_a_failed_point_is_shown_and_stops_no_other_and_cached_runs_reach_mlflow(copied):
-    done = run(
-        copied, "ensemblab", "sweep", "ine.lr=1e6,0.05", "ine.heads=2", "--name", "rates", "-j", "1", check=False
-    )
-    assert done.returncode == 1
-    assert "1 of 2 points failed" in done.stdout
-    assert "no longer finite" in done.stdout
+def test_a_diverged_point_is_shown_and_stops_no_other_and_cached_runs_reach_mlflow(copied):
+    done = run(copied, "ensemblab", "sweep", "ine.lr=1e6,0.05", "ine.heads=2", "--name", "rates", "-j", "1")
+    assert any("ine-plain diverged" in line and "Lower ine.lr." in line for line in done.stdout.splitlines()[-5:])
     rows = [(row["Rank"], row["ine.lr"], row["Status"]) for row in table(copied, "rates")]
-    assert rows == [("1", "0.05", "finished"), ("", "1000000.0", "failed")]
+    assert rows == [("1", "0.05", "finished"), ("", "1000000.0", "diverged")]
     client, runs = mlflow_runs(copied)
     [restored] = [run for run in runs if run.data.tags["method"] == "ine" and run.info.status == "FINISHED"]
     assert restored.data.tags["sweep.rates"] == table(copied, "rates")[0]["Experiment"]

@@ -5,10 +5,11 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ensemblab.analysis.results import Result
+from ensemblab.analysis.results import Result, arm_key
 from ensemblab.analysis.statistics import Spread
 from ensemblab.config.methods import MethodInfo
 from ensemblab.config.specs import Job, Plan
+from ensemblab.results.record import Record
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -21,6 +22,10 @@ class Setting:
     dataset_label: str
     model_label: str
 
+    @classmethod
+    def of(cls, plan: Plan, dataset: str, model: str) -> "Setting":
+        return cls(dataset, model, plan.labels[f"dataset/{dataset}"], plan.labels[f"model/{model}"])
+
     @property
     def label(self) -> str:
         return f"{self.model_label} on {self.dataset_label}"
@@ -28,7 +33,10 @@ class Setting:
 
 @dataclass(frozen=True, eq=False)
 class Arm:
-    """`results` has one for each seed, in the plan's order; the deep ensemble has one in all."""
+    """`results` has one for each seed, in the plan's order; the deep ensemble has one in all.
+
+    An arm with runs that `diverged` has no results.
+    """
 
     setting: Setting
     info: MethodInfo
@@ -36,11 +44,12 @@ class Arm:
     label: str
     results: tuple[Result, ...]
     order: int = 0  # its method's place among the tables' rows
+    diverged: tuple[Record, ...] = ()
 
     @property
     def key(self) -> str:
         """METHOD, or METHOD-VARIANT."""
-        return self.results[0].arm
+        return arm_key(self.info, self.variant)
 
     @property
     def name(self) -> str:
@@ -83,16 +92,18 @@ def gather_arms(plan: Plan, results: Sequence[Result]) -> list[Arm]:
     labels = {arm: _label(plan, found) for arm, found in grouped(results, lambda result: result.arm).items()}
     arms = []
     for (dataset, model, arm), found in grouped(results, lambda each: (each.dataset, each.model, each.arm)).items():
-        setting = Setting(dataset, model, plan.labels[f"dataset/{dataset}"], plan.labels[f"model/{model}"])
-        order = list(plan.infos).index(found[0].info.id)
+        setting, order = Setting.of(plan, dataset, model), list(plan.infos).index(found[0].info.id)
         arms.append(Arm(setting, found[0].info, found[0].variant, labels[arm], tuple(found), order))
     return arms
 
 
+def arm_label(plan: Plan, info: MethodInfo, variant: str) -> str:
+    return f"{info.label}, {plan.labels[f'variant/{info.family}/{variant}']}" if variant else info.label
+
+
 def _label(plan: Plan, results: list[Result]) -> str:
     """One label for a row across all settings. It always owns up to `head_init: teacher`, which the paper lacks."""
-    info, variant = results[0].info, results[0].variant
-    label = f"{info.label}, {plan.labels[f'variant/{info.family}/{variant}']}" if variant else info.label
+    label = arm_label(plan, results[0].info, results[0].variant)
     extended = [r for r in results if r.job.settings.get("head_init") == "teacher"]
     if not extended or "head_init: teacher" in label:
         return label

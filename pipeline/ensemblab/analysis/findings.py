@@ -7,6 +7,7 @@ from ensemblab.analysis.arms import Arm, gather_arms
 from ensemblab.analysis.choice import Choice, choose
 from ensemblab.analysis.comparisons import Comparison, compare
 from ensemblab.analysis.curves import Histories
+from ensemblab.analysis.diverged import diverged_arms
 from ensemblab.analysis.metrics import Labels
 from ensemblab.analysis.results import Result, collect_results
 from ensemblab.analysis.sampling import read_groups
@@ -18,7 +19,10 @@ from ensemblab.study import Study
 
 @dataclass(frozen=True)
 class Findings:
-    """`comparisons` are of test accuracy. `groups` has those of the test images, for the data sets with any."""
+    """`comparisons` are of test accuracy. `groups` has those of the test images, for the data sets with any.
+
+    The arms that `diverged` are not among `arms`, though `results` has their seeds that finished.
+    """
 
     plan: Plan
     runs: dict[str, Run]
@@ -28,6 +32,7 @@ class Findings:
     comparisons: list[Comparison]
     choices: list[Choice]
     groups: dict[str, Labels] = field(default_factory=dict)
+    diverged: list[Arm] = field(default_factory=list)
 
     @cached_property
     def scored(self) -> list[Comparison]:
@@ -36,6 +41,13 @@ class Findings:
 
     def family(self, name: str) -> list[Arm]:
         return [arm for arm in self.arms if arm.info.family == name]
+
+    @property
+    def every_arm(self) -> list[Arm]:
+        """With those that diverged, each in its place among the tables' columns and rows."""
+        settings = list(dict.fromkeys((job.dataset, job.model) for job in self.plan.jobs))
+        arms = [*self.arms, *self.diverged]
+        return sorted(arms, key=lambda arm: (settings.index((arm.setting.dataset, arm.setting.model)), arm.order))
 
     @property
     def families(self) -> list[str]:
@@ -51,9 +63,10 @@ def analyse(study: Study, plan: Plan) -> Findings:
     """Refuses a study with a missing or stale run."""
     runs = read_planned(study, plan)
     results = collect_results(plan, runs)
-    arms = gather_arms(plan, results)
+    diverged = diverged_arms(plan, runs)
+    arms = [arm for arm in gather_arms(plan, results) if all(arm.name != lost.name for lost in diverged)]
     histories = {name: run.history() for name, run in runs.items()}
     groups = read_groups(study, plan)
     return Findings(
-        plan, runs, histories, results, arms, compare(arms, groups=groups), choose(arms, plan.score), groups
+        plan, runs, histories, results, arms, compare(arms, groups=groups), choose(arms, plan.score), groups, diverged
     )

@@ -57,6 +57,7 @@ class Result:
     val_balanced_accuracy: float | None = None
     arm: str
     lr: float
+    status: str = "finished"
     info: MethodInfo = field(repr=False)
     runs: tuple[Run, ...] = field(repr=False)
     predictions: metrics.Predictions = field(repr=False)
@@ -70,22 +71,39 @@ class Result:
 COLUMNS = [column.name for column in fields(Result) if column.repr]
 
 
-def as_frame(results: Sequence[Result]) -> pd.DataFrame:
-    frame = pd.DataFrame([[getattr(result, column) for column in COLUMNS] for result in results], columns=COLUMNS)
-    optional = {column.name: "float64" for column in fields(Result) if column.type == float | None}
-    return frame.astype({**optional, "seed": "Int64"})
+def as_frame(results: Sequence[Result], diverged: Sequence[Mapping[str, Any]] = ()) -> pd.DataFrame:
+    """The rows in `diverged` come last, with empty fields where they have nothing to say."""
+    rows = [{column: getattr(result, column) for column in COLUMNS} for result in results]
+    types = {column.name: "float64" for column in fields(Result) if column.type == float | None}
+    types |= {column.name: "Int64" for column in fields(Result) if column.type is int and diverged}
+    return pd.DataFrame([*rows, *diverged], columns=COLUMNS).astype({**types, "seed": "Int64"})
+
+
+def diverged_rows(plan: Plan, runs: Mapping[str, Run]) -> list[dict[str, Any]]:
+    return [
+        job.model_dump(include={"dataset", "model", "method", "variant", "seed"})
+        | {"run": job.name, "uid": record.uid, "arm": arm_key(plan.info(job), job.variant), "lr": job.recipe.lr}
+        | {"status": record.status}
+        for job in plan.jobs
+        if (record := runs[job.name].record).divergence and plan.info(job).compared
+    ]
 
 
 def collect_results(plan: Plan, runs: Mapping[str, Run]) -> list[Result]:
-    """In the order of the tables: by data set and model, then method, variant and seed."""
+    """In the order of the tables: by data set and model, then method, variant and seed.
+
+    A run that diverged gives no result, and nor does an ensemble with it.
+    """
     results: list[Result] = []
     order, pooled = list(plan.infos), ensembles(plan)
+    finished = {name for name, run in runs.items() if not run.record.divergence}
     for setting in dict.fromkeys((job.dataset, job.model) for job in plan.jobs):
         own = [job for job in plan.jobs if (job.dataset, job.model) == setting and plan.info(job).compared]
-        trained = {job.name: _trained(plan.info(job), runs[job.name], runs) for job in own}
+        trained = {job.name: _trained(plan.info(job), runs[job.name], runs) for job in own if job.name in finished}
         found = list(trained.values())
         for name, ensemble in pooled.items():
-            if ensemble.members[0].job.name in trained and len(ensemble.members) > 1:
+            names = [member.job.name for member in ensemble.members]
+            if names[0] in trained and len(names) > 1 and finished.issuperset(names):
                 found = _with_ensemble(found, name, ensemble, trained, runs)
         variants = list(dict.fromkeys(["", *(result.variant for result in found)]))
         results += sorted(found, key=lambda result: (order.index(result.info.id), variants.index(result.variant)))
@@ -101,7 +119,7 @@ def _trained(info: MethodInfo, run: Run, runs: Mapping[str, Run]) -> Result:
         method=job.method,
         variant=job.variant,
         seed=job.seed,
-        arm=_arm(info, job.variant),
+        arm=arm_key(info, job.variant),
         lr=job.recipe.lr,
         info=info,
         **_measure(_outputs(run), votes(stored_members(run, "test_members"))),
@@ -141,7 +159,7 @@ def _with_ensemble(
         **_measure(ensemble_of(members), votes([member.test for member in members])),
         info=info,
         method=method,
-        arm=_arm(info, first.variant),
+        arm=arm_key(info, first.variant),
         run=name,
         parameters_inference=sum(source.outcome.parameters_inference for source in sources),
         networks=len(members),
@@ -164,7 +182,7 @@ def _with_ensemble(
     ]
 
 
-def _arm(info: MethodInfo, variant: str) -> str:
+def arm_key(info: MethodInfo, variant: str) -> str:
     return f"{info.id}-{variant}" if variant else info.id
 
 

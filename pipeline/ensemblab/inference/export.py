@@ -18,7 +18,7 @@ from ensemblab.inference.predictor import Description, Part, Predictor
 from ensemblab.models.members import pool
 from ensemblab.results.ensembles import Member, ensembles
 from ensemblab.results.folder import Run, weights_file
-from ensemblab.results.planned import read_planned
+from ensemblab.results.planned import read_planned, require_finished
 from ensemblab.study import Study
 from ensemblab.tracking.store import PRIVATE
 
@@ -75,7 +75,9 @@ def _members(study: Study, name: str) -> tuple[list[Member], dict[str, Run]]:
     jobs = [member.job for member in results[name]]
     teachers = {job.teacher.run for job in jobs if job.teacher}
     needed = [job for job in plan.jobs if job in jobs or job.name in teachers]
-    return results[name], read_planned(study, plan.model_copy(update={"jobs": needed}))
+    runs = read_planned(study, plan.model_copy(update={"jobs": needed}))
+    require_finished(plan, (runs[job.name] for job in jobs))
+    return results[name], runs
 
 
 @torch.no_grad()

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ensemblab.analysis.arms import grouped
+from ensemblab.analysis.arms import by_setting, grouped
 from ensemblab.analysis.comparisons import Comparison, is_plain_training
 from ensemblab.analysis.findings import Findings
 from ensemblab.analysis.statistics import BETTER, UNCLEAR, UNTESTED, WORSE
@@ -41,8 +41,11 @@ def answer(findings: Findings) -> Answer:
         pairs, key=lambda found: (not is_plain_training(found[0].baseline), all(c.conclusion == UNCLEAR for c in found))
     )
     paragraphs = [[*_variants(comparisons), *_references(findings)], list(_grounds(findings))]
+    lead = [headline(comparisons, findings.plan)]
+    if findings.diverged and not comparisons:
+        lead = ["Nothing can be compared."]
     return Answer(
-        headline(comparisons, findings.plan),
+        " ".join([*lead, *_diverged(findings)]),
         [_point(found) for found in evidence],
         [" ".join(sentences) for sentences in paragraphs if sentences],
         list(advise(findings)),
@@ -68,6 +71,14 @@ def headline(comparisons: Sequence[Comparison], plan: Plan) -> str:
         lead = f"No method is shown to beat {targets}"
     count = counted(len(comparisons), "comparison")
     return f"{lead}. Of {count} of test {SCORES[plan.score]} over {len(plan.seeds)} seeds, {_tally(comparisons)}."
+
+
+def _diverged(findings: Findings) -> Iterator[str]:
+    lost = [arm for arm in findings.every_arm if arm.diverged and arm.trained]
+    for setting, found in by_setting(lost).items():
+        names = joined(spoken(arm) for arm in found)
+        others = ", nor is any method judged against plain training" * any(map(is_plain_training, found))
+        yield f"For {setting.label}, {names} diverged, and {'has' if len(found) == 1 else 'have'} no verdict{others}."
 
 
 def _wins(comparisons: Sequence[Comparison]) -> str:

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from ensemblab.analysis.doubts import find_doubts
 from ensemblab.analysis.findings import Findings, analyse
-from ensemblab.analysis.results import as_frame
+from ensemblab.analysis.results import as_frame, diverged_rows
 from ensemblab.config.specs import Plan
 from ensemblab.report.dvc_files import write_curves, write_metrics, write_summary
 from ensemblab.report.figures.activations import activation_charts
 from ensemblab.report.figures.canvas import Chart, house_style, save
 from ensemblab.report.figures.errors import error_charts
-from ensemblab.report.figures.evidence import forest_charts, reliability_chart
+from ensemblab.report.figures.evidence import forest_charts, reliability_charts
 from ensemblab.report.figures.heads import head_charts
 from ensemblab.report.figures.maps import map_charts
 from ensemblab.report.figures.training import training_charts
@@ -57,7 +57,8 @@ def build_report(study: Study, plan: Plan) -> None:
 def _write(study: Study, findings: Findings, folder: Path) -> None:
     for name in FOLDERS:
         (folder / name).mkdir(parents=True)
-    as_frame(findings.results).to_csv(folder / "runs.csv", index=False, lineterminator="\n")
+    rows = as_frame(findings.results, diverged_rows(findings.plan, findings.runs))
+    rows.to_csv(folder / "runs.csv", index=False, lineterminator="\n")
     write_summary(findings, folder / "summary.json")
     write_metrics(findings, folder / "metrics")
     write_curves(findings, folder / "curves")
@@ -69,7 +70,8 @@ def _write(study: Study, findings: Findings, folder: Path) -> None:
             title: [_publish(item, caveats, folder) for item in items if isinstance(item, Chart) or item.rows]
             for title, items in _contents(study, findings, caveats).items()
         }
-    page = render_page(findings, caveats.notes(findings.arms, timed=True), sections, caveats.scope(findings.arms))
+    arms = findings.every_arm
+    page = render_page(findings, caveats.notes(arms, timed=True), sections, caveats.scope(arms))
     (folder / "index.html").write_bytes(page.encode())
 
 
@@ -87,7 +89,7 @@ def _contents(study: Study, findings: Findings, caveats: Caveats) -> dict[str, I
         "Training": chain(
             training_charts(findings), head_charts(findings), activation_charts(findings), map_charts(findings)
         ),
-        "Calibration and diversity": chain(uncertainty_tables(findings), [reliability_chart(findings)]),
+        "Calibration and diversity": chain(uncertainty_tables(findings), reliability_charts(findings)),
         "Export and classes": chain(
             [export_table(findings)], error_charts(study, findings, caveats.abouts), class_tables(findings)
         ),

@@ -50,20 +50,22 @@ _TEMPLATE = {
 def write_summary(findings: Findings, path: Path) -> None:
     """No timings, so that `dvc metrics diff` is silent unless a result changed."""
     summary: dict[str, dict[str, dict[str, dict[str, float]]]] = {}
-    for arm in findings.arms:
+    for arm in findings.every_arm:
         summary.setdefault(arm.setting.dataset, {}).setdefault(arm.setting.model, {})[arm.key] = _summary(arm)
     _write_json(summary, path)
 
 
 def write_metrics(findings: Findings, folder: Path) -> None:
     """The summary again, in a file for each arm: `dvc metrics show` gives a file a row, and every key a column."""
-    for arm in findings.arms:
+    for arm in findings.every_arm:
         path = folder / f"{arm.name}.json"
         path.parent.mkdir(parents=True, exist_ok=True)
         _write_json(_summary(arm), path)
 
 
 def _summary(arm: Arm) -> dict[str, float]:
+    if arm.diverged:
+        return {"diverged": len(arm.diverged)}
     accuracy = arm.spread("accuracy")
     values = {
         "accuracy": accuracy.mean,

@@ -8,6 +8,7 @@ from ensemblab.analysis.doubts import Doubt
 from ensemblab.analysis.findings import Findings
 from ensemblab.config.specs import Plan
 from ensemblab.data.about import About, about_file, read_about
+from ensemblab.results.divergence import account
 from ensemblab.results.folder import Run
 from ensemblab.study import Study
 
@@ -26,10 +27,13 @@ class Caveats:
     outdated: frozenset[str]
     experiment: str = ""
     doubts: Mapping[str, Sequence[Doubt]] = field(default_factory=dict)
+    diverged: Sequence[Arm] = ()
 
     def notes(self, arms: Sequence[Arm], timed: bool = False) -> list[str]:
         runs = {run.record.job.name: run for arm in arms for result in arm.results for run in result.runs}
-        notes = self.scope(arms)
+        places = {(arm.setting, arm.info.family) for arm in arms}
+        lost = [run for arm in self.diverged if (arm.setting, arm.info.family) in places for run in arm.diverged]
+        notes = self.scope(arms) + account(self.plan, lost)
         if len(precisions := _distinct(run.record.environment.precision for run in runs.values())) > 1:
             notes.append(f"Mixed precisions: these runs trained in {' and '.join(precisions)}. runs.csv says which.")
         if len(versions := _distinct(run.record.environment.versions.get("torch", "?") for run in runs.values())) > 1:
@@ -77,8 +81,13 @@ class Caveats:
         ):
             if pairs:
                 yield f"Leak in {label}: {counted(len(pairs), 'pair')} of identical {harm}. See {listed}."
-        if about.skipped:
-            yield f"Skipped in {label}: {counted(len(about.skipped), 'unreadable file')}. See {listed}."
+        for kind, found, noun, harm in (
+            ("Skipped", about.skipped, "unreadable file", ""),
+            ("Blank", about.blank, "image", " stored as nearly one colour"),
+            ("Cut", about.cut, "image", " that lost much to the centre cut, which `fit: pad` avoids"),
+        ):
+            if found:
+                yield f"{kind} in {label}: {counted(len(found), noun)}{harm}. See {listed}."
 
 
 def find_caveats(study: Study, findings: Findings) -> Caveats:
@@ -86,7 +95,7 @@ def find_caveats(study: Study, findings: Findings) -> Caveats:
     abouts = {name: read_about(folder) for name, folder in folders.items() if about_file(folder).is_file()}
     planned = {job.name: job.revisions for job in findings.plan.jobs}
     outdated = frozenset(name for name, run in findings.runs.items() if run.record.job.revisions != planned[name])
-    return Caveats(findings.plan, abouts, outdated)
+    return Caveats(findings.plan, abouts, outdated, diverged=findings.diverged)
 
 
 def machine(run: Run) -> str:

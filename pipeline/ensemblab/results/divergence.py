@@ -3,7 +3,10 @@
 from collections.abc import Iterable
 
 from ensemblab.config.specs import Plan
+from ensemblab.errors import warn
+from ensemblab.results.folder import read_run
 from ensemblab.results.record import Record
+from ensemblab.study import Study
 
 
 def remedy(plan: Plan, record: Record) -> str:
@@ -30,3 +33,9 @@ def account(plan: Plan, records: Iterable[Record]) -> list[str]:
             + f". {remedy(plan, found[0])}"
         )
     return lines
+
+
+def warn_of_divergence(study: Study, plan: Plan) -> None:
+    """For a command's last lines, once every planned job has ended."""
+    for line in account(plan, (read_run(study.run(job.name)).record for job in plan.jobs)):
+        warn(line)

@@ -1,10 +1,13 @@
 """The runs that a plan calls for, and whether they are still the runs of that plan."""
 
+from collections.abc import Iterable
+
 from ensemblab import moved
 from ensemblab.config.keys import same_settings
 from ensemblab.config.specs import Job, Plan
 from ensemblab.data.store import read_info
 from ensemblab.errors import UserError
+from ensemblab.results.divergence import remedy
 from ensemblab.results.folder import Run, read_run
 from ensemblab.study import Study
 
@@ -20,6 +23,11 @@ def read_planned(study: Study, plan: Plan) -> dict[str, Run]:
         shown = faults[:20] + [f"and {len(faults) - 20} more"] * (len(faults) > 20)
         raise UserError("\n  ".join([f"{len(faults)} of {len(plan.jobs)} planned runs need `dvc repro`:", *shown]))
     return runs
+
+
+def require_finished(plan: Plan, runs: Iterable[Run]) -> None:
+    for record in (run.record for run in runs if run.record.divergence):
+        raise UserError(f"{record.job.name} diverged, so it has no network. {remedy(plan, record)}")
 
 
 def _fault(job: Job, runs: dict[str, Run], data: str) -> str | None:

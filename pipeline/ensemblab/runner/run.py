@@ -1,10 +1,11 @@
 """`dvc repro`, in parallel."""
 
 from ensemblab.config.pin import require_pinned
-from ensemblab.config.plan import write_grids
+from ensemblab.config.plan import read_plan, write_grids
 from ensemblab.errors import UserError
 from ensemblab.plan.load import load_params
 from ensemblab.plan.planner import make_plan
+from ensemblab.results.divergence import warn_of_divergence
 from ensemblab.runner.cluster import open_pool
 from ensemblab.runner.display import open_display
 from ensemblab.runner.driver import Course, Driver, stop_requests, summary
@@ -24,7 +25,8 @@ def run_study(study: Study, asked: Resources) -> None:
     if mirroring_is_on():
         sync_quietly(study)
     raise_failures(course)
-    print(f"The report is {study.reports / 'index.html'}")
+    print(f"The report is {study.reports / 'index.html'}", flush=True)
+    warn_of_divergence(study, read_plan(study))
 
 
 def run_stages(study: Study, asked: Resources) -> Course:

@@ -4,6 +4,7 @@ from ensemblab.config.pin import require_pinned
 from ensemblab.config.plan import read_plan
 from ensemblab.errors import plain_errors
 from ensemblab.report.build import build_report
+from ensemblab.results.divergence import warn_of_divergence
 from ensemblab.results.handover import release
 from ensemblab.stages.expand import clear_stand_ins
 from ensemblab.stages.parent import dvc_was_given
@@ -19,7 +20,8 @@ def main() -> None:
         if not dvc_was_given("s", "--single-item"):  # so every job has been recorded
             release(study)
         clear_stand_ins(study)
-        build_report(study, read_plan(study))
+        build_report(study, plan := read_plan(study))
         if mirroring_is_on():
             sync_quietly(study)
-        print(f"The report is {study.reports / 'index.html'}")
+        print(f"The report is {study.reports / 'index.html'}", flush=True)
+        warn_of_divergence(study, plan)

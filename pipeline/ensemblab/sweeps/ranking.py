@@ -53,6 +53,11 @@ class Standing:
     score: Score | None
     rank: int | None = None
 
+    @property
+    def status(self) -> str:
+        """A point has diverged if any run that the swept keys affect has."""
+        return "failed" if self.tried.error else "finished" if self.score else "diverged"
+
 
 Row = Standing  # its earlier name
 
@@ -100,6 +105,7 @@ def rank(points: Sequence[Tried]) -> Ranking:
     grid = [tried.point for tried in points]
     affected = affected_jobs(grid)
     records = [[] if tried.error else _among(tried, affected) for tried in points]
+    records = [[] if any(record.divergence for record in found) else found for found in records]
     validated = all("val_accuracy" in _metrics(record) for found in records for record in found)
     refusal = why_incomparable(grid) if validated else NO_VALIDATION
     split = "val" if validated else "test"

@@ -20,7 +20,7 @@ SPLITS = {"val": "Validation", "test": "Test"}
 
 
 def write_sweep(ranking: Ranking, folder: Path) -> list[Path]:
-    """Returns the files. There is no plot if every point failed."""
+    """Returns the files. There is no plot if no point has a score."""
     folder.mkdir(parents=True, exist_ok=True)
     names = ("plot.pdf", "plot.png", "runs.csv", "table.csv", "table.md", "table.tabular.tex", "table.tex")
     files = [folder / name for name in names]
@@ -98,7 +98,7 @@ def _row(row: Standing, methods: Iterable[tuple[str, str]]) -> model.Row:
             replace(model.spread_entry(score.accuracy, 2), bold=row.rank == 1) if score else model.BLANK,
             model.number(score.nll if score else None, ".4f"),
             *(model.spread_entry(found[method], 2) if method in found else model.BLANK for method in methods),
-            model.words("failed" if tried.error else "finished"),
+            model.words(row.status),
             model.BLANK if tried.error else model.words(tried.experiment),
         ]
     )
@@ -117,6 +117,7 @@ def _lines(ranking: Ranking, key: str) -> Figure:
     """A panel for each data set and model, and in it a line for each method."""
     values = _values(ranking, key)
     scores = {row.tried.point.settings[key]: row.score for row in ranking.rows}
+    statuses = {row.tried.point.settings[key]: row.status for row in ranking.rows}
     arms = dict.fromkeys(arm for score in scores.values() if score for arm in score.by_arm)
     settings = grouped(arms, lambda arm: arm[:2])
     variants = list(dict.fromkeys(arm[3] for arm in arms))
@@ -132,7 +133,7 @@ def _lines(ranking: Ranking, key: str) -> Figure:
                 marker="osD^vPX*"[variants.index(arm[3]) % 8],
                 label=_label(*arm[2:]),
             )
-        ticks = [canvas.fitted(value, 14) + "\nfailed" * (scores[value] is None) for value in values]
+        ticks = [canvas.fitted(value, 14) + f"\n{statuses[value]}" * (scores[value] is None) for value in values]
         axes.set_xticks(range(len(values)), ticks, rotation=90 if len(values) > 8 else 0)
         axes.set(title=canvas.fitted(f"{network} on {dataset}", 42), xlabel=key, xlim=(-0.4, len(values) - 0.6))
         axes.set_ylabel(f"{SPLITS[ranking.split]} accuracy (%)")
@@ -153,7 +154,7 @@ def _heat_maps(ranking: Ranking, keys: list[str]) -> Figure:
             y, x = ys.index(row.tried.point.settings[down]), xs.index(row.tried.point.settings[across])
             if row.score:
                 cells[y, x] = row.score.accuracy.mean
-            text, weight = f"{cells[y, x]:.2f}" if row.score else "failed", "bold" if row.rank == 1 else "normal"
+            text, weight = f"{cells[y, x]:.2f}" if row.score else row.status, "bold" if row.rank == 1 else "normal"
             backing = {"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 1.5}
             axes.text(x, y, text, ha="center", va="center", fontweight=weight, bbox=backing)
         image = axes.imshow(cells, vmin=min(means), vmax=max(means), cmap="viridis", aspect="auto", origin="lower")

@@ -11,6 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ensemblab.errors import UserError, warn
+from ensemblab.results.divergence import account
 from ensemblab.results.folder import read_run
 from ensemblab.runner.cluster import open_pool
 from ensemblab.runner.display import open_display
@@ -60,6 +61,9 @@ def sweep_study(study: Study, arguments: Sequence[str], asked: Resources, name: 
         carry_report(snapshot, [row.tried.experiment for row in ranking.rows if not row.tried.error], kept, scratch)
     mirror.group(members, files)
     print(f"\n{describe(ranking)}\nThe table, plot and runs are in {folder}", flush=True)
+    for tried in (row.tried for row in ranking.rows):
+        for line in account(tried.point.plan, tried.records.values()):
+            warn(f"{tried.point.label}: {line}")
     if ranking.winner:
         command = shlex.join(["dvc", "exp", "apply", ranking.winner.tried.experiment])
         warn(

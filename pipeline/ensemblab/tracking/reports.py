@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from mlflow.entities import Run
 
 IDENTITY = ("method", "variant", "dataset", "model", "seed")
-TEXT = (*IDENTITY, "arm", "run", "uid", "sources", "precision")
+TEXT = (*IDENTITY, "arm", "run", "uid", "sources", "precision", "status")
 
 
 def metric_name(column: str) -> str:

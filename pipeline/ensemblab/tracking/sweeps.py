@@ -141,7 +141,7 @@ def _group(store: Store, folder: Path, members: Sequence[RankedPoint], files: Se
             point = own_run(f"{name}/{member.experiment}", member.label)
             tags = {NAME: member.label, "method": "sweep_point", tag: member.experiment}
             tags |= {"dvc_experiment": member.experiment, "rank": str(member.rank or "none")}
-            status = "FAILED" if member.failed else "FINISHED"
+            status = "FINISHED" if member.metrics else "FAILED"
             if point.info.lifecycle_stage == "active":
                 changed += update(store, point, tags, member.settings, member.metrics, status)
         marks = dict(_marks(members))

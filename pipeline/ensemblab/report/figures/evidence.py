@@ -52,6 +52,11 @@ def forest_charts(findings: Findings) -> Iterator[Chart]:
     yield Chart("forest", "Each method against its baselines", caption, figure, arms, judges=True)
 
 
+def reliability_charts(findings: Findings) -> Iterator[Chart]:
+    if findings.plain:
+        yield reliability_chart(findings)
+
+
 def reliability_chart(findings: Findings) -> Chart:
     settings = grouped(findings.plain, lambda arm: (arm.setting, arm.info.family))
     figure, axes = panels(len(settings), size=(3.3, 3.0))

@@ -27,6 +27,8 @@ def student_curve(histories: Histories, arm: Arm, metric: str) -> Curve:
 def training_charts(findings: Findings) -> Iterator[Chart]:
     for family in findings.families:
         arms = [arm for arm in findings.family(family) if arm.trained and not arm.variant]
+        if not arms:  # only variants are left
+            continue
         figure, axes = panels(3 * len(by_setting(arms)))
         remaining = iter(axes)
         for setting, found in by_setting(arms).items():

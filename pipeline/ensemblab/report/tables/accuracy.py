@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from ensemblab.analysis.arms import Arm
+from ensemblab.analysis.arms import Arm, grouped
 from ensemblab.analysis.findings import Findings
 from ensemblab.report.names import for_family
 from ensemblab.report.tables.model import METHOD, Column, Table, blocks, grid, metric_entry, over_seeds
@@ -16,8 +16,8 @@ _loss = partial(metric_entry, metric="nll", digits=3, best=-1)
 
 def accuracy_tables(findings: Findings) -> Iterator[Table]:
     seeds = len(findings.plan.seeds)
-    for family in findings.families:
-        arms = findings.family(family)
+    families = grouped(findings.every_arm, lambda arm: arm.info.family)
+    for family, arms in families.items():
         caption = f"{over_seeds(seeds)} {_budgets(arms, seeds)} {BOLD}"
         datasets = {arm.setting.dataset: arm.setting.dataset_label for arm in arms}.values()
         if family == "ste":
@@ -28,13 +28,15 @@ def accuracy_tables(findings: Findings) -> Iterator[Table]:
             title, rows = "Transfer learning: test accuracy (%)", blocks(arms, [_accuracy])
             yield Table("transfer", title, caption, [METHOD, *map(Column, datasets)], rows, "Model")
         else:
-            name, title = for_family(family, "accuracy", "Test accuracy (%)", findings.families)
+            name, title = for_family(family, "accuracy", "Test accuracy (%)", families)
             yield Table(name, title, caption, *grid(arms, _accuracy), "Section")
 
 
 def _budgets(arms: Sequence[Arm], seeds: int) -> str:
     """Read from the runs, so that the caption cannot promise an equality that they lack."""
-    paired = [arm for arm in arms if arm.per_seed]
+    arms = [arm for arm in arms if not arm.diverged]
+    if not (paired := [arm for arm in arms if arm.per_seed]):
+        return "Every method diverged."
     budgets = {(arm.setting, arm.results[0].epochs) for arm in paired}
     if len(budgets) > len({setting for setting, _ in budgets}):
         return "The methods' budgets are not equal: see the table of parameters."

@@ -14,6 +14,7 @@ from ensemblab.report.tables.model import (
     Table,
     grid,
     listing,
+    metric_entry,
     number,
     over_seeds,
     signed,
@@ -30,7 +31,7 @@ _COUNTS = {
 
 def cost_tables(findings: Findings) -> Iterator[Table]:
     for family in findings.families:
-        arms = findings.family(family)
+        arms = [arm for arm in findings.every_arm if arm.info.family == family]
         machines = sorted({machine(run) for arm in arms for result in arm.results for run in result.runs})
         caption = (
             f"{over_seeds(len(findings.plan.seeds))} In brackets, the overhead over the first row. A teacher's time "
@@ -60,7 +61,9 @@ def overhead_entry(seconds: Entry, mean: float, reference: float) -> Entry:
 
 
 def _time(arm: Arm, among: list[Arm]) -> Entry:
-    first, spread = by_setting(among)[arm.setting][0], arm.spread("seconds")
-    reference = first.spread("seconds").mean
+    first = by_setting(among)[arm.setting][0]
+    if first.diverged or arm.diverged:
+        return metric_entry(arm, "seconds", 1)
+    spread, reference = arm.spread("seconds"), first.spread("seconds").mean
     entry = spread_entry(spread, 0 if reference >= 100 else 1, arm)
     return entry if arm is first else overhead_entry(entry, spread.mean, reference)

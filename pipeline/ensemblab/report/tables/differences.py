@@ -72,7 +72,7 @@ def _bounds(comparison: Comparison, low: float | None, high: float | None, form:
 
 
 def _whole_groups(findings: Findings) -> str:
-    labels = {arm.setting.dataset: arm.setting.dataset_label for arm in findings.arms}
+    labels = {arm.setting.dataset: arm.setting.dataset_label for arm in findings.every_arm}
     counts = [f"{labels[name]} has {len(set(groups.tolist())):,}" for name, groups in findings.groups.items()]
     return f", drawn in whole groups ({joined(counts)})" if counts else ""
 

@@ -92,6 +92,8 @@ def spread_entry(spread: Spread, digits: int, *arms: Arm) -> Entry:
 
 def metric_entry(arm: Arm, metric: str, digits: int, best: int = 0) -> Entry:
     """`best` is 1 if the highest is best, and -1 if the lowest. The deep ensemble costs more, and never competes."""
+    if arm.diverged:
+        return Entry("diverged", {"status": "diverged"}, (arm,))
     if not arm.has(metric):
         return BLANK
     spread = arm.spread(metric)
