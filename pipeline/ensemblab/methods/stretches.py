@@ -1,0 +1,60 @@
+"""The budget in M stretches of B/M, to the step, with a member at the end of each."""
+
+from bisect import bisect_right
+from typing import Annotated
+
+from pydantic import Field
+
+from ensemblab.errors import UserError
+from ensemblab.models.members import pool
+from ensemblab.results.record import Row
+from ensemblab.training.method import Delivery, Method
+from ensemblab.training.metrics import accuracy, scores
+from ensemblab.training.optimizer import Optimizer
+from ensemblab.training.workbench import Workbench
+
+
+class Stretches(Method):
+    """Each stretch has the whole schedule. A method says in `restart` what the next one starts from."""
+
+    can_teach = False
+
+    class Settings(Method.Settings):
+        members: Annotated[int, Field(ge=2, le=256)] = 4
+
+    def __init__(self, bench: Workbench) -> None:
+        super().__init__(bench)
+        self.edges = [self.steps * k // self.settings.members for k in range(self.settings.members + 1)]
+        self.members = [f"member{k}" for k in range(1, len(self.edges))]
+
+    def restart(self, member: int, optimizer: Optimizer) -> None:
+        """Before each member but the first, which is number 0."""
+
+    def rate(self, step: int) -> float:
+        if self.steps < len(self.members):  # only the data can tell, so `check` cannot
+            raise UserError(f"{self.bench.job.name}: {self.steps} steps are too few for {len(self.members)} members.")
+        member = bisect_right(self.edges, step) - 1
+        return self.schedule(step - self.edges[member], self.edges[member + 1] - self.edges[member])
+
+    def between_steps(self, done: int, optimizer: Optimizer) -> None:
+        if done in self.edges:
+            finished = self.edges.index(done)
+            self.bench.shelf.put(self.members[finished - 1], self.model)
+            if done < self.steps:
+                self.restart(finished, optimizer)
+
+    def evaluate(self, epoch: int) -> Row:
+        """The members so far are scored together in each epoch that adds one."""
+        done = (epoch - self.bench.job.epochs.start + 1) * self.bench.steps_per_epoch
+        before, now = (bisect_right(self.edges, step) - 1 for step in (done - self.bench.steps_per_epoch, done))
+        # Where a member ends with the epoch, the model has already been restarted.
+        latest = self.predictor([self.members[now - 1]]) if done in self.edges else self.model
+        row = scores("heldout", self.bench.heldout_logits(latest), self.bench.heldout_labels)
+        return row | (self.together(self.members[:now]) if now > before else {})
+
+    def together(self, names: list[str]) -> Row:
+        logits = self.bench.heldout_logits(self.predictor(names))
+        return {"ensemble_accuracy": accuracy(pool(logits), self.bench.heldout_labels)}
+
+    def finish(self) -> Delivery:
+        return self.score(self.members)

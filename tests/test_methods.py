@@ -1,0 +1,182 @@
+"""What every method beyond the papers' owes the pipeline, from scratch and on a pretrained ResNet."""
+
+import itertools
+
+import numpy as np
+import pytest
+import timm
+import torch
+from safetensors.torch import save_file
+
+from ensemblab.config.search import Range
+from ensemblab.data.store import read_data
+from ensemblab.errors import UserError
+from ensemblab.inference.predictor import Description, Part, Predictor
+from ensemblab.methods import built_in
+from ensemblab.models.members import pool
+from ensemblab.plan.load import load_params
+from ensemblab.plan.planner import make_plan
+from ensemblab.plan.trying import try_networks
+from ensemblab.results.folder import read_run
+from ensemblab.training.checkpoint import Checkpoints
+from jobs import changed, prepared, train, trainer_of
+from studies import make_study, tiny_params, write_npz
+from tape import Tapes
+
+ARMS = {  # settings, and the members that predict
+    "ema": ({}, 0),
+    "snapshot": ({"members": 2}, 2),
+    "swag": ({"samples": 3, "start": 1}, 3),
+    "mc_dropout": ({"passes": 5}, 5),
+    "batch_ensemble": ({}, 4),
+    "mimo": ({"rho": 0.3, "repetitions": 2}, 3),
+    "packed": ({}, 4),
+    "soup": ({"members": 2, "greedy": True}, 0),
+    "split_ensemble": ({"members": 4}, 4),
+}
+PAIRS = [pair for pair in itertools.product(["cnn", "resnet"], ARMS) if pair != ("resnet", "packed")]
+RESNET = {"arch": "timm/test_resnet", "args": {"channels": [8, 8, 8, 8], "stem_width": 8}}
+
+
+def comparing(folder, model, arms, students=(), **changes):
+    params = tiny_params(write_npz(folder / "toy.npz"), ine={"datasets": [], "models": []}, **changes)
+    params["models"] = {"net": {"arch": "small-cnn", "epochs": 3, "lr": 0.02, "batch_size": 32, "pad": 1} | model}
+    params["compare"] = {"datasets": ["toy"], "models": ["net"], "arms": arms, "students": list(students)}
+    study = make_study(folder / "study", params)
+    study.networks.mkdir(exist_ok=True)
+    save_file(timm.create_model("test_resnet", **RESNET["args"]).state_dict(), study.networks / "body.safetensors")
+    return study
+
+
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory):
+    models = {"cnn": {"arch": "small-cnn", "args": {"width": 4}}, "resnet": RESNET | {"weights": "body.safetensors"}}
+    found = {}
+    for name, model in models.items():
+        arms = {arm: ARMS[arm][0] for network, arm in PAIRS if network == name}
+        study = comparing(tmp_path_factory.mktemp(name), model, arms, precision="float32")
+        plan = prepared(study)
+        try_networks(plan, study)
+        for job in plan.jobs:
+            train(study, plan, job)
+            found[name, job.arm] = study, job, read_run(study.run(job.name))
+    return found
+
+
+def rebuilt(study, job, run):
+    files = {name: f"weights/{name}.safetensors" for name in run.outcome.networks}
+    described = {"run": job.name, "network": job.network, "folded_heads": [], "weights": []}
+    described |= {"classes": run.record.classes, "preprocessing": run.record.preprocessing}
+    return Predictor(Description(**described, parts=[Part(job=job, files=files)]), run.folder, study.root)
+
+
+@pytest.mark.parametrize("method", built_in().values())
+def test_a_search_has_at_most_two_settings_and_only_values_that_they_take(method):
+    assert len(method.search) <= 2
+    for name, space in method.search.items():
+        for value in (space.low, space.high) if isinstance(space, Range) else space:
+            assert getattr(method.Settings.model_validate({name: value}), name) == value
+
+
+@pytest.mark.parametrize(("model", "arm"), PAIRS)
+@torch.no_grad()
+def test_a_rebuilt_predictor_gives_the_runs_logits_in_any_batch(jobs, model, arm):
+    study, job, run = jobs[model, arm]
+    predictor, images = rebuilt(study, job, run), torch.tensor(read_data(study.data("toy")).test.images)
+    for rows in ([7], [9, 2, 30, 7, 1]):
+        logits = predictor.networks[0](predictor.inputs(images[rows]))
+        assert logits.shape == (*filter(None, ARMS[arm][1:]), len(rows), 3)
+        np.testing.assert_allclose(pool(logits), run.array("test_logits")[rows], atol=1e-4)
+    assert run.outcome.steps == jobs[model, "plain"][2].outcome.steps
+    assert set(run.outcome.weights) == set(run.outcome.networks)
+
+
+@pytest.mark.parametrize("arm", ["mc_dropout", "batch_ensemble", "mimo", "packed"])
+def test_a_new_kind_of_predictor_is_traced_for_any_batch(jobs, arm):
+    study, job, run = jobs["cnn", arm]
+    images, batch = torch.tensor(read_data(study.data("toy")).test.images), {0: torch.export.Dim("batch")}
+    predictor = rebuilt(study, job, run).requires_grad_(False)
+    program = torch.export.export(predictor, (images[:2],), dynamic_shapes=(batch,)).module()
+    for size in (1, 7):
+        np.testing.assert_allclose(program(images[:size]), run.array("test_logits")[:size], atol=1e-4)
+
+
+RICH = {"optimizer": "adamw", "lr": 0.003, "schedule": "cosine", "warmup": 0.2, "clip_norm": 1.0, "decay_all": False}
+RICH |= {"mixup": 0.4, "cutmix": 1.0, "label_smoothing": 0.1, "min_area": 0.5, "jitter": 0.2, "balanced": True}
+
+
+@pytest.mark.parametrize("arm", ARMS)
+def test_under_a_rich_recipe_a_replayed_and_resumed_job_gives_the_eager_bits(jobs, tmp_path, capsys, arm):
+    def outcome(trainer):
+        list(trainer.epochs())
+        logits = trainer.method.finish().arrays["test_logits"].tolist()
+        return [row | {"seconds": 0} for row in trainer.history], logits
+
+    study, job, _ = jobs["cnn", arm]
+    job = changed(job, **{f"recipe__{key}": value for key, value in RICH.items()})
+    eager = outcome(trainer_of(study, job, tmp_path / "eager"))
+    first, second = (trainer_of(study, job, tmp_path, graphs=Tapes()) for _ in range(2))
+    list(itertools.islice(first.epochs(), 2))
+    Checkpoints(tmp_path, first).save()
+    assert Checkpoints(tmp_path, second).restore()
+    assert outcome(second) == eager
+    assert "eagerly" not in capsys.readouterr().out
+
+
+def test_parameters_and_flops_are_those_counted_by_hand(jobs):
+    """The network has convolutions of 3, 4, 8, 16 and 16 channels, on 144, 36, 9 and 9 pixels, and 3 classes."""
+
+    def network(*widths, heads=1):
+        products = [9 * a * b for a, b in itertools.pairwise(widths)] + [widths[-1] * 3 * heads]
+        return np.array(
+            [sum(products) + 2 * sum(widths[1:]) + 3 * heads, 2 * np.dot(products, [144, 144 // 4, 9, 9, 1])]
+        )
+
+    one = network(3, 4, 8, 16, 16)
+    vectors = (3 + 4) + (4 + 8) + (8 + 16) + (16 + 16) + (16 + 3)
+    expected = {
+        "ema": one,
+        "soup": one,
+        "snapshot": 2 * one,
+        "swag": 3 * one,
+        "split_ensemble": 4 * one,
+        "mc_dropout": (one[0], one[1] + 4 * 2 * 16 * 3),
+        "batch_ensemble": (one[0] + 4 * vectors + 3 * 3, 4 * one[1]),
+        "mimo": network(9, 4, 8, 16, 16, heads=3),
+        "packed": 4 * network(3, 2, 4, 8, 8),
+    }
+    for arm, counts in expected.items():
+        outcome = jobs["cnn", arm][2].outcome
+        assert (arm, outcome.parameters_inference, outcome.flops_inference) == (arm, *counts)
+    for arm in ("ema", "soup", "snapshot", "swag", "split_ensemble", "mc_dropout"):
+        assert jobs["cnn", arm][2].outcome.flops_training == jobs["cnn", "plain"][2].outcome.flops_training
+
+
+WINDOWS = """
+from torch import nn
+
+def net(classes):
+    rows = [nn.Flatten(0, 1), nn.Flatten(), nn.Linear(144, 4), nn.Unflatten(0, (-1, 3)), nn.Flatten()]
+    return nn.Sequential(*rows, nn.Linear(12, classes))
+"""
+
+
+@pytest.mark.parametrize(
+    ("model", "arms", "students", "message"),
+    [
+        (RESNET, {"packed": {}}, [], "compare.arms.packed: only a built-in network can be packed"),
+        ({"weights": "body.safetensors"}, {"packed": {}}, [], "cannot start from trained weights"),
+        ({}, {}, [{"name": "packed"}], "cannot start from trained weights"),
+        ({}, {}, [{"name": "ine", "teacher": "mimo"}], "teacher: mimo does not end as one plain network"),
+        ({}, {"batch_ensemble": {"members": 33}}, [], "members: a batch of 32 cannot be divided among 33"),
+        ({}, {"mimo": {"repetitions": 32}}, [], "repetitions: 32 leave a batch of 32 a single image"),
+        ({}, {"snapshot": {"members": 1}}, [], "compare.arms.snapshot.members"),
+        ({"arch": "windows:net"}, {"batch_ensemble": {}}, [], "BatchEnsemble does not fit windows:net.*rows"),
+        ({"arch": "windows:net"}, {"mimo": {}}, [], "Mimo does not fit windows:net"),
+    ],
+)
+def test_a_pairing_that_cannot_work_is_refused_before_training(tmp_path, model, arms, students, message):
+    study = comparing(tmp_path, model, arms, students)
+    (study.networks / "windows.py").write_text(WINDOWS)
+    with pytest.raises(UserError, match=message):
+        try_networks(make_plan(load_params(study), study), study)
