@@ -8,6 +8,7 @@ import zipfile
 import pandas as pd
 import pytest
 
+from ensemblab.config.keys import key
 from ensemblab.config.methods import METHODS
 from ensemblab.config.plan import read_plan
 from ensemblab.errors import UserError
@@ -37,7 +38,7 @@ def test_a_format_1_study_gives_the_results_that_it_gave(stored):
 
 def test_its_parameters_still_plan_the_jobs_that_it_ran(stored):
     planned = make_plan(load_params(stored), stored).jobs
-    assert all(job in planned for job in read_plan(stored).jobs)
+    assert set(map(key, read_plan(stored).jobs)) <= set(map(key, planned))
 
 
 def test_its_exported_model_and_a_new_export_of_its_run_predict_what_it_predicted(stored):

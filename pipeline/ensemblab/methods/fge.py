@@ -8,6 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from ensemblab.config.search import Range
 from ensemblab.config.settings import Positive
 from ensemblab.config.specs import Job
 from ensemblab.models.members import Members
@@ -24,10 +25,12 @@ class Fge(Method):
     id = "fge"
     label = "FGE"
     starts_from = "plain"
+    search = {"lr_min_factor": Range(0.1, 10.0, log=True)}
 
     class Settings(Method.Settings):
         cycle: Annotated[int, Field(ge=2, le=100_000, multiple_of=2)] = 2
         lr_min: Positive | None = None
+        lr_min_factor: Positive = 1.0  # so that one range suits any recipe
 
     @classmethod
     def check(cls, job: Job, settings: Settings, *_: object) -> Iterator[Fault]:
@@ -44,7 +47,8 @@ class Fge(Method):
 
     def rate(self, step: int) -> float:
         cycles = step / (self.settings.cycle * self.bench.steps_per_epoch)
-        return triangle(cycles, self.recipe.lr, self.settings.lr_min or self.recipe.lr / 20)
+        low = (self.settings.lr_min or self.recipe.lr / 20) * self.settings.lr_min_factor
+        return triangle(cycles, self.recipe.lr, low)
 
     def evaluate(self, epoch: int) -> Row:
         logits, labels = self.bench.heldout_logits(self.model), self.bench.heldout_labels

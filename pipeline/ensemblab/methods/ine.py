@@ -8,6 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from ensemblab.config.catalog import Architecture
+from ensemblab.config.search import Range
 from ensemblab.config.settings import Positive, Weight
 from ensemblab.config.specs import Job
 from ensemblab.methods.objectives import ine_loss
@@ -23,6 +24,7 @@ class Ine(Method):
     id = "ine"
     label = "INE"
     starts_from = "plain"
+    search = {"strength": Range(0.03, 3.0, log=True)}
 
     class Settings(Method.Settings):
         heads: Annotated[int, Field(ge=1, le=4096)] = 2

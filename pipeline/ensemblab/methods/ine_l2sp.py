@@ -19,6 +19,7 @@ class IneL2Sp(Ine):
     starts_from = "l2sp"
     baselines = ("l2", "l2sp")
     recipe_defaults = L2Sp.recipe_defaults
+    search = {**Ine.search, "sp_body": L2Sp.search["sp_body"]}
 
     class Settings(Ine.Settings, L2Sp.Settings):
         pass

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ensemblab import moved
 from ensemblab.config.catalog import ARCHITECTURES, Architecture
+from ensemblab.config.search import Range
 from ensemblab.config.settings import Rate, Weight
 from ensemblab.config.specs import Job
 from ensemblab.errors import UserError
@@ -82,6 +83,7 @@ class Dense(Method):
 class Dropout(Dense):
     id = "dropout"
     label = "Dropout"
+    search = {"dropout": Range(0.05, 0.7)}
 
     class Settings(Dense.Settings):
         dropout: Rate = 0.5
@@ -95,6 +97,7 @@ class Ste(Dense):
     id = "ste_dropout"
     label = "STE (dropout)"
     baselines = ("dropout",)
+    search = {**Dropout.search, "p": Range(0.05, 0.7)}
     noise: Noise = "dropout"
 
     class Settings(Dropout.Settings):

@@ -7,6 +7,7 @@ from pydantic import Field
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
+from ensemblab.config.search import Range
 from ensemblab.config.settings import Epochs, Positive
 from ensemblab.config.specs import Job
 from ensemblab.results.record import Row
@@ -20,10 +21,12 @@ class Swa(Method):
 
     id = "swa"
     label = "SWA"
+    search = {"swa_lr_factor": Range(0.1, 2.0, log=True)}
 
     class Settings(Method.Settings):
         start: Epochs | Literal["auto"] = "auto"
         swa_lr: Positive | None = None
+        swa_lr_factor: Positive = 1.0  # so that one range suits any recipe
         keep: list[int] = Field(default_factory=list)
         evaluate_every: Epochs = 5
 
@@ -36,7 +39,7 @@ class Swa(Method):
         super().__init__(bench)
         epochs, start = bench.job.epochs, self.settings.start
         self.start: int = epochs[len(epochs) // 2] if start == "auto" else start
-        self.swa_lr: float = self.settings.swa_lr or self.recipe.lr / 2
+        self.swa_lr: float = (self.settings.swa_lr or self.recipe.lr / 2) * self.settings.swa_lr_factor
         self.state["average"] = self.average = AveragedModel(self.model)
         self.steps_before = (self.start - epochs.start) * bench.steps_per_epoch
         self.has_batchnorm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in self.model.modules())

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from ensemblab.config.search import Range
 from ensemblab.config.settings import Weight
 from ensemblab.methods.swa import Swa
 from ensemblab.models.classifier import classifier_names
@@ -43,7 +44,8 @@ class L2Sp(L2):
     id = "l2sp"
     label = "L²-SP"
     baselines = ("l2",)
-    recipe_defaults = {"weight_decay": 0.0}  # noqa: RUF012
+    recipe_defaults = {"weight_decay": 0.0}
+    search = {"sp_body": Range(1e-4, 0.3, log=True), "sp_head": Range(1e-4, 0.1, log=True)}
 
     class Settings(Method.Settings):
         sp_body: Weight = 0.01
