@@ -148,8 +148,10 @@ def test_parameters_and_flops_are_those_counted_by_hand(jobs):
     for arm, counts in expected.items():
         outcome = jobs["cnn", arm][2].outcome
         assert (arm, outcome.parameters_inference, outcome.flops_inference) == (arm, *counts)
-    for arm in ("ema", "soup", "snapshot", "swag", "split_ensemble", "mc_dropout"):
-        assert jobs["cnn", arm][2].outcome.flops_training == jobs["cnn", "plain"][2].outcome.flops_training
+    batchnorm_passes = {"ema": 0, "snapshot": 0, "split_ensemble": 0, "mc_dropout": 0, "swag": 3, "soup": 3}
+    for arm, passes in batchnorm_passes.items():
+        more = jobs["cnn", arm][2].outcome.flops_training - jobs["cnn", "plain"][2].outcome.flops_training
+        assert (arm, more) == (arm, passes * 72 * one[1])
 
 
 WINDOWS = """
@@ -166,6 +168,7 @@ def net(classes):
     [
         (RESNET, {"packed": {}}, [], "compare.arms.packed: only a built-in network can be packed"),
         ({"weights": "body.safetensors"}, {"packed": {}}, [], "cannot start from trained weights"),
+        ({"body_lr": 0.5}, {"packed": {}}, [], "compare.arms.packed.body_lr: must be 1"),
         ({}, {}, [{"name": "packed"}], "cannot start from trained weights"),
         ({}, {}, [{"name": "ine", "teacher": "mimo"}], "teacher: mimo does not end as one plain network"),
         ({}, {"batch_ensemble": {"members": 33}}, [], "members: a batch of 32 cannot be divided among 33"),

@@ -49,6 +49,8 @@ class Packed(Method):
             yield "", f"only a built-in network can be packed, and {job.model} is {job.network.arch}"
         elif job.network.weights or job.teacher:
             yield "", f"packing changes every width of {job.model}, so it cannot start from trained weights"
+        elif job.recipe.body_lr < 1:
+            yield "body_lr", "must be 1, since packing leaves none of the starting weights to hold back"
 
     def build(self, network: nn.Module) -> nn.Module:
         members, layers = self.settings.members, dict(network.named_modules())

@@ -62,6 +62,9 @@ class Soup(Stretches):
         logits = self.bench.heldout_logits(self.mix(chosen))
         return scores("average", logits, self.bench.heldout_labels) | {"ingredients": len(chosen)}
 
+    def batchnorm_passes(self) -> int:
+        return 1 + len(self.members) if self.settings.greedy else 1
+
     def finish(self) -> Delivery:
         soup = self.mix(self.ingredients(self.members))
         for name in self.members:

@@ -18,6 +18,7 @@ class Stretches(Method):
     """Each stretch has the whole schedule. A method says in `restart` what the next one starts from."""
 
     can_teach = False
+    search = {"members": [2, 3, 4, 6]}
 
     class Settings(Method.Settings):
         members: Annotated[int, Field(ge=2, le=256)] = 4

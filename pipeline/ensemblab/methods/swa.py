@@ -62,5 +62,8 @@ class Swa(Method):
             self.bench.shelf.put(f"epoch{epoch}", self.average.module)
         return row
 
+    def batchnorm_passes(self) -> int:
+        return 1
+
     def finish(self) -> Delivery:
         return self.deliver(self.average.module)

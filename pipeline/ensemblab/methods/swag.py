@@ -58,6 +58,9 @@ class Swag(Swa):
             z1, z2 = (torch.randn(size, generator=random).to(mean.device) for size in (len(mean), len(d)))
             yield mean + math.sqrt(self.settings.scale) * (sigma * z1 + z2 @ d / math.sqrt(max(len(d) - 1, 1)))
 
+    def batchnorm_passes(self) -> int:
+        return int(self.settings.samples)
+
     def finish(self) -> Delivery:
         names = []
         for number, weights in enumerate(self.draws(), start=1):

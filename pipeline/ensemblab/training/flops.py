@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ensemblab.errors import warn
@@ -63,7 +64,10 @@ def training_flops(step: Step) -> int:
         method.model.train()
         method.steps_done.zero_()
         step.rehearse(sizes[0])
-    return int(counter.total) * sum(sizes) * method.recipe.epochs // sizes[0]
+    total = int(counter.total) * sum(sizes) * method.recipe.epochs // sizes[0]
+    if method.batchnorm_passes() and any(isinstance(m, _BatchNorm) for m in method.model.modules()):
+        total += method.batchnorm_passes() * sum(sizes) * inference_flops(method.model, next(step.feed.in_order(2)))
+    return total
 
 
 @torch.no_grad()

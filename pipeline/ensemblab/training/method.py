@@ -109,6 +109,10 @@ class Method:
         """The epoch's held-out metrics. The clock is stopped, so weights are put on the shelf here too."""
         return scores("heldout", pool(self.bench.heldout_logits(self.model)), self.bench.heldout_labels)
 
+    def batchnorm_passes(self) -> int:
+        """How often the result needs BatchNorm's statistics recomputed, which counts among the training FLOPs."""
+        return 0
+
     def finish(self) -> Delivery:
         return self.deliver(self.model)
 
