@@ -1,6 +1,6 @@
 # The study's DAG. Settings belong in params.yaml, and no edit there needs one here.
 #
-#   plan ─> download ─────────┬─> train ─> student ─────────────────────────────┬─> report
+#   plan ─> download ─────────┬─> train ─> student ─────────────────────────────┬─> evaluate ─> report
 #        └> link ─> ingest ───┼─> baseline, sgd_teacher ─> ine, ine_plus, fge ──┤
 #                             ├─> ste ──────────────────────────────────────────┤
 #                             └─> transfer ─> ine_l2sp ─────────────────────────┘
@@ -218,12 +218,23 @@ stages:
       - runs/${item.dataset}/${item.model}/swa/seed${item.seed}/weights
       - runs/${item.dataset}/${item.model}/sgd_teacher/seed${item.seed}/weights
 
+  evaluate:  # keeps each result's answers, and scores only what is new
+    cmd: python -m stages.evaluate
+    deps:
+      - plan/plan.json
+      - data
+      - runs
+      - pipeline/ensemblab
+    outs:
+      - evaluation: {persist: true}
+
   report:
     cmd: python -m stages.report
     deps:
       - plan/plan.json
       - data
       - runs
+      - evaluation
       - pipeline/ensemblab
     outs:
       - reports/index.html

@@ -78,4 +78,8 @@ transfer:                 # L², L² with SWA, L²-SP and INE (L²-SP), from pre
   sp_body: 0.01           # L²-SP: pull toward the starting weights
   sp_head: 0.01           # L²-SP: decay of the new classifier
 
+evaluate:                 # scores the finished runs again, and retrains nothing
+  shift: false            # true adds corrupted test images, at five severities
+  ood: []                 # data sets whose images the models should find unfamiliar
+
 overrides: []             # such as {dataset: fashion, model: cnn, lr: 0.05, ine: {heads: 4}}

@@ -60,6 +60,10 @@ class Study:
         return self.state / "upgrade.json"
 
     @property
+    def evaluation(self) -> Path:
+        return self.root / "evaluation"
+
+    @property
     def reports(self) -> Path:
         return self.root / "reports"
 

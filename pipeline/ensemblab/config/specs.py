@@ -11,6 +11,7 @@ from pydantic import Field, JsonValue, model_validator
 
 from ensemblab import moved
 from ensemblab.config import format1
+from ensemblab.config.evaluation import Evaluate
 from ensemblab.config.methods import METHODS, MethodInfo, run_name, stage_name
 from ensemblab.config.pixels import Fit, Intensity
 from ensemblab.config.settings import Network, Precision, Recipe, Settings
@@ -21,7 +22,10 @@ Score = Literal["accuracy", "balanced_accuracy"]
 
 
 class DataSpec(Settings):
-    """One data set, from a built-in `source` or a user's `path`. `limit` caps each split in a trial."""
+    """One data set, from a built-in `source` or a user's `path`. `limit` caps each split in a trial.
+
+    One that is `evaluation_only` keeps only test images. `unfamiliar` are the classes that training never sees.
+    """
 
     name: str
     source: str | None = None
@@ -34,6 +38,8 @@ class DataSpec(Settings):
     limit: int | None = None
     fit: Fit = "crop"
     intensity: Intensity = None
+    unfamiliar: list[str] = Field(default_factory=list)
+    evaluation_only: bool = False
 
     @property
     def stages(self) -> list[str]:
@@ -129,7 +135,14 @@ class Plan(Settings):
     jobs: list[Job]
     skipped: list[Job]
     arms: dict[str, MethodInfo] = Field(default_factory=dict)
+    evaluate: Evaluate = Evaluate()
     rate_keys: dict[str, str] = Field(default_factory=dict)  # where in params.yaml each arm's rate is set
+
+    @property
+    def evaluates(self) -> bool:
+        trained, asked = {job.dataset for job in self.jobs}, self.evaluate
+        holds_out = any(data.unfamiliar for data in self.datasets if data.name in trained)
+        return bool(asked.shift or asked.shifted or asked.ood or holds_out)
 
     @property
     def infos(self) -> dict[str, MethodInfo]:

@@ -48,7 +48,7 @@ class Split:
 
 @dataclass(frozen=True)
 class Data:
-    """`val` may be empty."""
+    """`val` may be empty, and so may `train` in a data set that is only evaluated on."""
 
     info: DataInfo
     train: Split
@@ -118,7 +118,7 @@ def seal(folder: Path, classes: list[str], fit: Fit = "crop", intensity: Window 
     if fit != "crop" or intensity:  # an export follows these, even where they left the stored pixels as they were
         digest.update(repr((fit, intensity)).encode())
     _, height, width, channels = splits["train"].images.shape
-    mean, std = _channel_statistics(splits["train"].images)
+    mean, std = _channel_statistics((splits["train"] or splits["test"]).images)
     info = DataInfo(
         classes=classes,
         shape=(height, width, channels),

@@ -10,7 +10,7 @@ from ensemblab.config.catalog import ARCHITECTURES, SOURCES, TIMM
 from ensemblab.config.methods import FAMILIES, METHODS, PLAIN
 from ensemblab.config.outputs import MOVE_OUT, StageFolders
 from ensemblab.config.settings import Network
-from ensemblab.plan import compare, papers
+from ensemblab.plan import compare, evaluation, papers
 from ensemblab.plan.arms import ArmPlan
 from ensemblab.plan.cell import Cell, narrow, resolve
 from ensemblab.plan.faults import unknown
@@ -31,7 +31,7 @@ def problems(params: Params, study: Study, budget_unknown: bool = False) -> list
     """
     if (jobs := (papers.arm_count(params) + compare.arm_count(params)) * len(params.seeds)) > MAX_JOBS:
         return [f"seeds: with these data sets, models and arms the plan has {jobs:,} jobs; the limit is {MAX_JOBS:,}"]
-    found = [*_names(params), *_references(params), *_paths(params, study)]
+    found = [*_names(params), *_references(params), *_paths(params, study), *evaluation.problems(params)]
     for section in SECTIONS:
         grid = getattr(params, section)
         for dataset, model in product(grid.datasets, [model for model in grid.models if model in params.models]):

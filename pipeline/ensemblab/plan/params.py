@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field, field_validator
 
 from ensemblab import moved
+from ensemblab.config.evaluation import Evaluate
 from ensemblab.config.pixels import Fit, Intensity
 from ensemblab.config.settings import (
     Epochs,
@@ -33,6 +34,7 @@ class Splitting(Labelled):
     validation: Rate = 0.1
     split_seed: Seed = 0
     size: Pixels | None = None
+    unfamiliar: list[str | int] = Field(default_factory=list)
 
 
 class Dataset(Splitting):
@@ -169,6 +171,7 @@ class Params(Settings):
     ste: SteSection = SteSection()
     transfer: TransferSection = TransferSection()
     compare: Compare = Compare()
+    evaluate: Evaluate = Evaluate()
     overrides: Annotated[list[Override], Field(max_length=1000)] = Field(default_factory=list)
 
     @field_validator("trial", mode="before")

@@ -7,7 +7,7 @@ from ensemblab.config.catalog import ARCHITECTURES, SOURCES
 from ensemblab.config.numerics import Numerics
 from ensemblab.config.own_networks import network_hash
 from ensemblab.config.specs import DataSpec, Job, Plan
-from ensemblab.plan import compare, papers
+from ensemblab.plan import compare, evaluation, papers
 from ensemblab.plan.arms import ArmPlan
 from ensemblab.plan.cell import narrow
 from ensemblab.plan.params import Dataset, OwnDataset, Params
@@ -29,11 +29,15 @@ def make_plan(params: Params, study: Study) -> Plan:
         seeds=params.seeds,
         trial=params.trial,
         score=params.score,
+        evaluate=params.evaluate,
         methods=papers.wanted_methods(params),
         arms={arm.identity["arm"]: arm.info for arm in arms if "arm" in arm.identity} | compare.ensemble(params),
         labels=_labels(params, [job for _, job in jobs]),
         rate_keys={job.name.rpartition("/")[0]: arm.rate_key for arm, job in jobs if not arm.skipped},
-        datasets=[narrow(dataset, DataSpec, name=name, limit=limit) for name, dataset in datasets.items()],
+        datasets=[
+            narrow(dataset, DataSpec, name=name, limit=limit, **evaluation.storage(params, name))
+            for name, dataset in datasets.items()
+        ],
         jobs=[job for arm, job in jobs if not arm.skipped],
         skipped=[job for arm, job in jobs if arm.skipped],
     )

@@ -53,18 +53,19 @@ def describe(folder: Path, data: Data, listing: Listing, stored: Mapping[str, In
 
 def _contact_sheet(data: Data) -> Image.Image:
     """A captioned strip of training images for each class, taken at even steps through the class."""
-    shown = np.unique(data.train.labels)[:SHEET_CLASSES]
+    images = data.train or data.test
+    shown = np.unique(images.labels)[:SHEET_CLASSES]
     columns, tiles = (2, 8) if len(shown) <= 20 else (4, 4)
     width, height = tiles * TILE + GAP, CAPTION + TILE + GAP
     sheet = Image.new("RGB", (GAP + columns * width, GAP + -(-len(shown) // columns) * height), "white")
     font = ImageFont.load_default(12)
     for place, label in enumerate(shown):
-        rows = np.flatnonzero(data.train.labels == label)
+        rows = np.flatnonzero(images.labels == label)
         strip = Image.new("RGB", (width - GAP, height), "white")
         caption = f"{_without_accents(data.info.classes[label])} ({len(rows):,})"
         ImageDraw.Draw(strip).text((0, 2), caption, "black", font)
         for tile, row in enumerate(rows[np.linspace(0, len(rows) - 1, min(tiles, len(rows))).astype(int)]):
-            thumbnail = fit(Image.fromarray(data.train.images[row].squeeze()), (TILE - 2, TILE - 2, 3))
+            thumbnail = fit(Image.fromarray(images.images[row].squeeze()), (TILE - 2, TILE - 2, 3))
             strip.paste(Image.fromarray(thumbnail), (tile * TILE, CAPTION))
         sheet.paste(strip, (GAP + place % columns * width, GAP + place // columns * height))
     return sheet

@@ -10,7 +10,7 @@ from ensemblab.sources.columns import ONE_HOT_TABLE
 from ensemblab.sources.images import find_files, is_image
 from ensemblab.sources.layout import Parts, below, find_splits, split_in, wrappers
 from ensemblab.sources.listing import some
-from ensemblab.sources.photos import Photo, as_text
+from ensemblab.sources.photos import SPLIT_NAMES, Photo, as_text
 from ensemblab.sources.table import is_table, read_table
 
 _NO_PICTURES = {".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".yaml", ".yml", ".db", ".ini", ".log", ".dvc"}
@@ -38,6 +38,16 @@ def read_folder(root: Path) -> list[Photo]:
     _require_whole_groups(root, photos)
     _warn_of_links(root, _folders(root, [photo.path for photo in photos]))
     return sorted(photos, key=lambda photo: photo.name)
+
+
+def read_test_folder(root: Path) -> list[Photo]:
+    """For evaluation alone: its test split if it has one, where the images need no classes."""
+    tests = [path for path in root.iterdir() if path.is_dir() and SPLIT_NAMES.get(path.name.lower()) == "test"]
+    files = find_files(root := tests[0] if tests else root)
+    images = list(filter(is_image, files))
+    if len({path.parent for path in images}) == 1 and not any(map(is_table, files)):
+        return [Photo(path, _name(root, path), as_text(path.parent.name), "test") for path in images]
+    return read_folder(root)
 
 
 def _folders(root: Path, images: list[Path]) -> set[Parts]:

@@ -34,11 +34,11 @@ class Header:
     dtype: np.dtype[Any]
 
 
-def list_npz(path: Path, size: int | None, fit: Fit = "crop") -> Listing:
+def list_npz(path: Path, size: int | None, fit: Fit = "crop", evaluation_only: bool = False) -> Listing:
     with _archive(path) as archive:
         present = [name.removesuffix(".npy") for name in archive.namelist()]
         named = [key for known in NAME_KEYS for key in sorted(present) if key.lower().replace("_", "") == known][:1]
-        headers = _headers(archive, present, named)
+        headers = _headers(archive, present, named, evaluation_only)
         splits = [split for split in SPLITS if f"{split}_images" in headers]
         shapes = {split: _image_shape(f"{split}_images", headers[f"{split}_images"]) for split in splits}
         if len(set(shapes.values())) > 1:
@@ -49,7 +49,7 @@ def list_npz(path: Path, size: int | None, fit: Fit = "crop") -> Listing:
     if unread := [key for key in present if key not in headers]:
         warn(f"{path}: these arrays are not read: {some(unread)}. Class names go in one called `classes`")
     stacks = {split: Stack(labels[split], partial(_stream, path, f"{split}_images")) for split in splits}
-    return list_arrays(classes, stacks, shapes["train"], size, fit)
+    return list_arrays(classes, stacks, shapes[splits[0]], size, fit)
 
 
 @contextmanager
@@ -69,9 +69,13 @@ def _read_header(file: IO[bytes]) -> Header:
     return Header(*np.lib.format.read_array_header_2_0(file))
 
 
-def _headers(archive: zipfile.ZipFile, present: list[str], named: list[str]) -> dict[str, Header]:
-    needed = {"train", *(key.split("_")[0] for key in present if key in KEYS[:-1])}
-    if missing := [key for key in KEYS if key.split("_")[0] in needed and key not in present]:
+def _headers(
+    archive: zipfile.ZipFile, present: list[str], named: list[str], evaluation_only: bool
+) -> dict[str, Header]:
+    needed = {key.split("_")[0] for key in present if key in KEYS[:-1]}
+    needed = (needed or {"test"}) if evaluation_only else {"train", *needed}
+    optional = ["test_labels"] * (evaluation_only and needed == {"test"})
+    if missing := [key for key in KEYS if key.split("_")[0] in needed and key not in (*present, *optional)]:
         raise UserError(f"it lacks {some(missing)}. Its arrays are: {some(present) or 'none'}.")
     # Passing over `valid_images` or `x_test` would put a random split in the place of the user's own.
     for split in ("val", "test"):
@@ -125,6 +129,8 @@ def _read_whole(archive: zipfile.ZipFile, key: str) -> NDArray[Any]:
 def _labels(archive: zipfile.ZipFile, split: str, headers: dict[str, Header]) -> NDArray[Any]:
     """A split's labels, as (n,) integers or text."""
     key, count = f"{split}_labels", headers[f"{split}_images"].shape[0]
+    if key not in headers:
+        return np.full(count, "unlabelled")
     shape = headers[key].shape
     if shape[:1] != (count,):
         raise UserError(f"{split}_images has {count:,} images, but {key} has the shape {shape}.")
@@ -156,7 +162,7 @@ def _number(values: dict[str, NDArray[Any]], names: list[str] | None) -> tuple[l
     """The class names, and each split's labels as positions among them."""
     if len({labels.dtype.kind for labels in values.values() if len(labels)}) > 1:
         raise UserError("some splits' labels are numbers and others' are text.")
-    used = np.unique(np.concatenate([labels for labels in values.values() if len(labels)] or [values["train"]]))
+    used = np.unique(np.concatenate([labels for labels in values.values() if len(labels)] or list(values.values())))
     if used.dtype.kind == "i" and len(used) and used[0] < 0:
         raise UserError(f"it has the label {used[0]}. Take unlabelled images out, and count classes from 0.")
     if names is None:

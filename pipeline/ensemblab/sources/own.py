@@ -5,7 +5,7 @@ from typing import Literal
 
 from ensemblab.config.pixels import Fit, Intensity
 from ensemblab.errors import UserError
-from ensemblab.sources.folders import read_folder
+from ensemblab.sources.folders import read_folder, read_test_folder
 from ensemblab.sources.listing import Listing
 from ensemblab.sources.npz import list_npz
 from ensemblab.sources.photos import Photo, list_photos
@@ -31,9 +31,12 @@ def read_photos(path: Path) -> list[Photo]:
     return read_folder(path) if kind_of(path) == "folder" else list(read_table(path).values())
 
 
-def list_own(path: Path, size: int | None, fit: Fit = "crop", intensity: Intensity = None) -> Listing:
+def list_own(
+    path: Path, size: int | None, fit: Fit = "crop", intensity: Intensity = None, evaluation_only: bool = False
+) -> Listing:
     if kind_of(path) != "npz":
-        return list_photos(read_photos(path), size or PHOTO_SIZE, fit=fit, intensity=intensity)
+        photos = read_test_folder(path) if evaluation_only and path.is_dir() else read_photos(path)
+        return list_photos(photos, size or PHOTO_SIZE, fit=fit, intensity=intensity)
     if intensity:
         raise UserError(f"`intensity` is for image files, and {path} holds arrays. Scale those before you save them.")
-    return list_npz(path, size, fit)
+    return list_npz(path, size, fit, evaluation_only)

@@ -8,14 +8,14 @@ import numpy as np
 from ensemblab.config.outputs import DATA_OUTPUTS
 from ensemblab.config.specs import DataSpec
 from ensemblab.data.about import About
-from ensemblab.data.store import SPLITS, DataInfo, read_data, seal
+from ensemblab.data.store import DataInfo, read_data, seal
 from ensemblab.errors import UserError, warn
 from ensemblab.sources.describe import describe
 from ensemblab.sources.images import MUCH_CUT
 from ensemblab.sources.listing import Listing, require_trained, some
 from ensemblab.sources.npz import list_npz
 from ensemblab.sources.own import list_own
-from ensemblab.sources.splits import cap, draw_splits
+from ensemblab.sources.selection import select
 from ensemblab.sources.watch import Watch
 from ensemblab.sources.writing import drop_rows, write_images
 from ensemblab.study import Study
@@ -47,7 +47,7 @@ def prepare(spec: DataSpec, study: Study) -> None:
 
 def _list(spec: DataSpec, study: Study) -> Listing:
     if spec.path:
-        return list_own(study.root / spec.path, spec.size, spec.fit, spec.intensity)
+        return list_own(study.root / spec.path, spec.size, spec.fit, spec.intensity, spec.evaluation_only)
     if spec.source == "fashion-sample":
         return list_npz(SAMPLE, spec.size)
     from ensemblab.sources.builtin import list_builtin  # only here, since importing torchvision takes seconds
@@ -62,24 +62,22 @@ def _clear(folder: Path) -> None:
 
 
 def _store(listing: Listing, spec: DataSpec, folder: Path) -> tuple[DataInfo, About]:
-    require_trained(listing.classes, listing.labels, listing.splits)
-    splits = draw_splits(listing, spec)
-    kept = cap(listing.labels, splits, spec)
-    stored = {split: np.flatnonzero(kept & (splits == split)) for split in SPLITS}
-    intensity = listing.calibrate(stored["train"])
+    listing, splits, stored = select(listing, spec)
+    intensity = listing.calibrate(stored["test" if spec.evaluation_only else "train"])
     unreadable = write_images(folder, listing, stored)
     if unreadable:
         lines = "".join(f"\n  {error}" for error in unreadable.values())
-        found = f"{len(unreadable):,} of {kept.sum():,} images cannot be read:{lines}"
+        found = f"{len(unreadable):,} of {sum(map(len, stored.values())):,} images cannot be read:{lines}"
         if not spec.skip_unreadable:
             raise UserError(f"{found}\nMend or remove them, or set own_datasets.{spec.name}.skip_unreadable: true")
         warn(f"{spec.name}: {found}\nThey are left out.")
         readable = np.ones(len(splits), bool)
         readable[list(unreadable)] = False
-        require_trained(listing.classes, listing.labels[readable], splits[readable])
+        if not spec.evaluation_only:
+            require_trained(listing.classes, listing.labels[readable], splits[readable])
         for split, indices in stored.items():
             stored[split] = indices[readable[indices]]
-            if split != "val" and not len(stored[split]):
+            if split != "val" and len(indices) and not len(stored[split]):
                 raise UserError(f"None of the {split} images can be read.")
             if len(stored[split]) < len(indices):
                 drop_rows(folder, split, readable[indices])
@@ -89,6 +87,9 @@ def _store(listing: Listing, spec: DataSpec, folder: Path) -> tuple[DataInfo, Ab
 
 def _summarise(spec: DataSpec, info: DataInfo, about: About) -> None:
     counts, per_class = info.counts, about.class_counts["train"]
+    if spec.evaluation_only:
+        print(f"{spec.name}: {counts['test']:,} images of {'x'.join(map(str, info.shape))}, for evaluation alone")
+        return
     print(
         f"{spec.name}: {counts['train']:,} training, {counts['val']:,} validation and {counts['test']:,} test images "
         f"of {'x'.join(map(str, info.shape))}; {len(info.classes):,} classes of {min(per_class):,} to "

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import track
 
-from ensemblab.data.store import SPLITS, array_file, create_split
+from ensemblab.data.store import array_file, create_split
 from ensemblab.errors import UserError
 from ensemblab.sources.listing import Indices, Listing, Pixels, Shape
 
@@ -22,9 +22,9 @@ def write_images(folder: Path, listing: Listing, stored: Mapping[str, Indices]) 
     """`stored` has each split's ascending indices. Returns the unreadable ones, whose rows are left blank."""
     wanted = np.sort(np.concatenate(list(stored.values())))
     _require_space(folder, len(wanted), listing.shape)
-    images = [_reserve(folder, split, listing.labels[stored[split]], listing.shape) for split in SPLITS]
+    images = [_reserve(folder, split, listing.labels[stored[split]], listing.shape) for split in stored]
     places = np.zeros((len(listing.labels), 2), np.int64)  # an image's split, and its row there
-    for number, split in enumerate(SPLITS):
+    for number, split in enumerate(stored):
         places[stored[split], 0], places[stored[split], 1] = number, np.arange(len(stored[split]))
     console = Console(stderr=True)
     decoded: Iterable[tuple[np.int64, Pixels | UserError]] = zip(wanted, listing.read(wanted), strict=True)

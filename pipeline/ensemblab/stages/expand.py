@@ -90,7 +90,7 @@ def _due(plan: Plan, new: list[str], targets: list[str]) -> list[str]:
 
 
 def clear_stand_ins(study: Study) -> None:
-    """For the report stage, by when the stages that are gone have ended."""
+    """For the last stages, by when the stages that are gone have ended."""
     for run in _read_changes(study).gone:
         if (study.run(run) / "weights" / "SKIPPED").exists():
             shutil.rmtree(study.run(run))

@@ -20,8 +20,8 @@ _ON_CPU = {
 
 
 class Counter(TorchDispatchMode):
-    """FlopCounterMode's formulas. That class itself imports the compiler, which takes longer than a small job
-    trains, misses attention on a CPU, and counts a grouped convolution's weight gradient once for each group.
+    """FlopCounterMode imports the compiler, which takes longer than a small job trains. It also misses attention
+    on a CPU, and counts a grouped convolution's weight gradient once for each group.
     """
 
     total = 0
@@ -31,17 +31,23 @@ class Counter(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        from torch.utils.flop_counter import flop_registry
-
         result, operation = func(*args, **(kwargs or {})), func.overloadpacket
-        if operation is aten.convolution_backward:  # each gradient costs what the forward pass did
-            (gradient, images, weight), transposed, wanted = args[:3], args[7], args[10]
-            self.total += (
-                2 * sum(wanted[:2]) * (images if transposed else gradient).numel() * math.prod(weight.shape[1:])
-            )
-        elif formula := flop_registry.get(_ON_CPU.get(operation, operation)):
-            self.total += formula(*args, **(kwargs or {}), out_val=result)
+        if operation in (aten.mm, aten.bmm, aten.addmm, aten.baddbmm):
+            self.total += 2 * result.numel() * args[-2].shape[-1]
+        elif operation is aten.convolution:
+            self.total += _convolution(*args[:2], result, transposed=args[6])
+        elif operation is aten.convolution_backward:  # each gradient costs what the forward pass did
+            self.total += sum(args[10][:2]) * _convolution(*args[1:3], args[0], transposed=args[7])
+        elif "attention" in operation.__name__:
+            from torch.utils.flop_counter import flop_registry
+
+            if formula := flop_registry.get(_ON_CPU.get(operation, operation)):
+                self.total += formula(*args, **(kwargs or {}), out_val=result)
         return result
+
+
+def _convolution(inputs: Tensor, weight: Tensor, outputs: Tensor, transposed: bool) -> int:
+    return 2 * (inputs if transposed else outputs).numel() * math.prod(weight.shape[1:])
 
 
 def count_flops(step: Step, networks: list[str]) -> dict[str, Any]:

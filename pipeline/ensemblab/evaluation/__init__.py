@@ -1,0 +1,1 @@
+"""Finished runs on shifted and unfamiliar images. Nothing here trains."""

@@ -1,0 +1,94 @@
+"""A result's predictor, rebuilt from its run folders, and what it answers."""
+
+import time
+from collections.abc import Mapping, Sequence
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.special import entr
+
+from ensemblab.errors import UserError
+from ensemblab.evaluation.questions import Questions
+from ensemblab.inference.predictor import Description, Part, Predictor
+from ensemblab.models.members import pool
+from ensemblab.results.ensembles import Member
+from ensemblab.results.folder import Run, weights_file
+from ensemblab.study import Study
+from ensemblab.training.device import Runtime
+from ensemblab.training.flops import inference_flops
+
+CHECKED = 8  # test images
+TIMED, TIMED_SECONDS = 30, 0.5  # calls, at most
+
+
+class Candidate:
+    def __init__(self, study: Study, members: Sequence[Member], runs: Mapping[str, Run], runtime: Runtime) -> None:
+        self.members, self.runs, self.runtime = members, runs, runtime
+        record, parts = runs[members[0].job.name].record, []
+        for member in members:
+            run = runs[member.job.name]
+            names = [member.weights] if member.weights else run.outcome.networks
+            parts.append(Part(job=member.job, files={name: str(weights_file(run.folder, name)) for name in names}))
+        shared = {"classes": record.classes, "preprocessing": record.preprocessing, "network": record.job.network}
+        description = Description(run=record.job.name, folded_heads=[], weights=[], parts=parts, **shared)
+        self.predictor = Predictor(description, study.root, study.root).to(runtime.device)
+        self.batch_size = record.job.recipe.batch_size
+
+    def logits(self, images: Tensor) -> Tensor:
+        """(members, batch, classes). The members of a pooled result are its runs."""
+        inputs = self.predictor.inputs(images.to(self.runtime.device))
+        found = [network(inputs).float() for network in self.predictor.networks]
+        return found[0] if len(found) == 1 and found[0].ndim == 3 else torch.stack([pool(each) for each in found])
+
+    @torch.no_grad()
+    def answer(self, questions: Questions) -> dict[str, Any]:
+        labels, done, blocks = questions.columns.get("labels"), 0, []
+        for chunk in questions.chunks():
+            logits = torch.cat([self.logits(images) for images in chunk.split(self.batch_size)], dim=1)
+            blocks.append(_read(logits, None if labels is None else torch.from_numpy(labels[done : done + len(chunk)])))
+            done += len(chunk)
+        arrays = {name: torch.cat([block[name] for block in blocks]).cpu().numpy() for name in blocks[0]}
+        return questions.columns | arrays
+
+    @torch.no_grad()
+    def require_as_scored(self, test_images: Tensor) -> None:
+        inputs = self.predictor.inputs(test_images[:CHECKED].to(self.runtime.device))
+        for member, network in zip(self.members, self.predictor.networks, strict=True):
+            run, array = member.scored_in
+            saved = np.asarray(self.runs[run].array(f"test_{array}"))[: len(inputs)]
+            if not np.allclose(pool(network(inputs)).cpu().numpy(), saved, atol=1e-2 * max(1, np.abs(saved).max())):
+                raise UserError(
+                    f"{member.job.name} cannot be evaluated: rebuilt from its weights, it does not give the logits "
+                    "that it was scored on. Its method's `predictor` must depend on nothing but its saved weights."
+                )
+
+    @torch.no_grad()
+    def cost(self, test_images: Tensor) -> dict[str, Any]:
+        """Of one image. Its latency is the median of some calls, from the host and back."""
+        image, seconds = test_images[:1], list[float]()
+        while len(seconds) < 4 or (len(seconds) <= TIMED and sum(seconds) < TIMED_SECONDS):
+            started = time.perf_counter()
+            self.predictor(image.to(self.runtime.device)).cpu()
+            seconds.append(time.perf_counter() - started)
+        return {
+            "flops_inference": inference_flops(self.predictor, image.to(self.runtime.device)),
+            "latency_ms": 1000 * median(seconds[1:]),
+            "device": self.runtime.name,
+            "threads": torch.get_num_threads(),
+        }
+
+
+def _read(logits: Tensor, labels: Tensor | None) -> dict[str, Tensor]:
+    """In float64, since in float32 many top probabilities are exactly 1, and could not be ranked."""
+    members = logits.double().log_softmax(-1)
+    pooled = pool(members)
+    top, entropy = pooled.max(-1), entr(pooled.exp()).sum(-1)
+    read = {"predicted": top.indices, "confidence": top.values.exp(), "entropy": entropy}
+    if len(members) > 1:
+        read["information"] = entropy - entr(members.exp()).sum(-1).mean(0)
+    if labels is not None:
+        read["nll"] = -pooled.gather(1, labels.to(pooled.device)[:, None])[:, 0]
+    return read

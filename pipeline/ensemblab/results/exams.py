@@ -1,0 +1,99 @@
+"""evaluation/: the sets of images that each result is examined on, and its answers to them."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from ensemblab.config.specs import Plan
+from ensemblab.data.store import read_info
+from ensemblab.errors import UserError
+from ensemblab.results.files import atomic
+from ensemblab.study import Study
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Exam:
+    """The test images of `dataset`: as they are, with `copies` corruptions a severity, or for another set's models.
+
+    A data set's own `ood` images are those of its held-out classes.
+    """
+
+    kind: Literal["clean", "shift", "shifted", "ood"]
+    dataset: str
+    fingerprint: str
+    copies: int = 0
+
+    def file(self, study: Study, result: str) -> Path:
+        name = f"{self.kind}.{self.dataset}" if self.kind in ("shifted", "ood") else self.kind
+        return study.evaluation / result / f"{name}.safetensors"
+
+    def key(self, uid: str) -> str:
+        """All that a result's answers depend on, but for the code."""
+        return hashlib.sha256(f"{FORMAT} {uid} {self.kind} {self.fingerprint} {self.copies}".encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Answers:
+    """`arrays` have an entry for each image shown. docs/formats.md lists them, and the `notes`."""
+
+    arrays: Mapping[str, NDArray[Any]]
+    notes: Mapping[str, Any]
+
+
+def planned_exams(study: Study, plan: Plan) -> dict[str, list[Exam]]:
+    """For each data set that is trained on. Empty where the plan evaluates nothing."""
+    if not plan.evaluates:
+        return {}
+    asked, trained = plan.evaluate, list(dict.fromkeys(job.dataset for job in plan.jobs))
+    infos = {name: read_info(study.data(name)) for name in {*trained, *asked.shifted, *asked.ood}}
+    held_out = {spec.name: spec.unfamiliar for spec in plan.datasets}
+    exams = {}
+    for name in trained:
+        info, others = infos[name], [other for other in infos if other != name]
+        known = {*info.classes, *held_out[name]}
+        shifted = [other for other in asked.shifted if other in others and known.issuperset(infos[other].classes)]
+        unfamiliar = [name] * bool(held_out[name]) + [other for other in asked.ood if other in others]
+        exams[name] = [
+            Exam("clean", name, info.fingerprint),
+            *[Exam("shift", name, info.fingerprint, asked.copies(info.counts["test"]))] * asked.shift,
+            *(Exam("shifted", other, infos[other].fingerprint) for other in shifted),
+            *(Exam("ood", other, infos[other].fingerprint) for other in unfamiliar),
+        ]
+    used = {exam.dataset for found in exams.values() for exam in found if exam.kind == "shifted"}
+    for name in (name for name in asked.shifted if name not in used):
+        nearest = max((other for other in trained if other != name), key=lambda other: _shared(infos, name, other))
+        strange = [f"`{label}`" for label in infos[name].classes if label not in infos[nearest].classes]
+        raise UserError(
+            f"evaluate.shifted: {name} has classes that {nearest} lacks: {', '.join(strange[:10])}. They are "
+            f"matched by name, such as `{infos[nearest].classes[0]}`. Rename them, or list {name} under evaluate.ood."
+        )
+    return exams
+
+
+def _shared(infos: Mapping[str, Any], one: str, other: str) -> int:
+    return len({*infos[one].classes} & {*infos[other].classes})
+
+
+def write_answers(path: Path, key: str, answers: Answers) -> None:
+    arrays = {name: np.ascontiguousarray(array) for name, array in answers.arrays.items()}
+    with atomic(path) as scratch:
+        save_file(arrays, scratch, {"notes": json.dumps({"format": FORMAT, "key": key, **answers.notes})})
+
+
+def read_answers(path: Path, key: str) -> Answers | None:
+    """None where they are missing, damaged, or answers to something else."""
+    with suppress(FileNotFoundError, SafetensorError, KeyError, TypeError, ValueError), safe_open(path, "np") as file:
+        if (notes := json.loads(file.metadata()["notes"]))["key"] == key:
+            return Answers({name: file.get_tensor(name) for name in file.keys()}, notes)  # noqa: SIM118
+    return None
