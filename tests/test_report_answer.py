@@ -175,3 +175,15 @@ def test_a_seed_far_below_the_others_is_noted(tmp_path):
     assert [doubt.reason for found in doubts.values() for doubt in found] == [
         "toy/cnn/sgd/seed3 scores 60%, where another seed scores 90%"
     ]
+
+
+@pytest.mark.parametrize(("probe_errors", "warned"), [(22, True), (80, False)])
+def test_the_advice_says_when_training_is_not_shown_to_beat_the_probe(tmp_path, probe_errors, warned):
+    raw = params(ine={}, compare={**GRID, "arms": {"probe": {}}})
+    study, plan = finished_study(tmp_path, raw, images=240)
+    for job in plan.jobs:
+        wrong = slice(0, 20) if job.arm == "plain" else slice(20, 20 + probe_errors)
+        answering(study, job.name, wrong_on(wrong), splits=("val", "test"))
+    [advice] = answer(analyse(study, plan)).advice
+    assert "toy/cnn/plain" in advice.command
+    assert ("not clearly better than Linear probe (one pass), which scores 90.83%" in advice.grounds) == warned

@@ -11,6 +11,7 @@ import numpy as np
 from ensemblab.analysis.arms import Arm
 from ensemblab.analysis.curves import Histories, predictor_curve
 from ensemblab.analysis.findings import Findings
+from ensemblab.analysis.metrics import Floats
 from ensemblab.analysis.results import Result
 from ensemblab.analysis.sampling import Sample
 from ensemblab.analysis.statistics import LEVEL, critical_t
@@ -49,13 +50,18 @@ def _guessing(result: Result, sample: Sample) -> Iterator[str]:
     commonest = np.bincount(predictions.labels).argmax()
     constant = 100.0 * (predictions.labels == commonest)
     gains = sample.scores(predictions) - constant
-    error, freedom = sample.error(gains[None]) or (0.0, 1.0)
-    if (gain := gains @ sample.weights) <= critical_t(freedom, 2 * LEVEL) * error:  # one-sided
-        how = "not clearly" if gain > 1e-9 else "no"
+    if not clearly_positive(gains, sample):
+        how = "not clearly" if gains @ sample.weights > 1e-9 else "no"
         yield (
             f"{result.run} scores {getattr(result, sample.metric):.1f}%, {how} better "
             f'than the {constant @ sample.weights:.1f}% of always answering "{classes[commonest]}"'
         )
+
+
+def clearly_positive(gains: Floats, sample: Sample) -> bool:
+    """A one-sided test of one model's gain on each image."""
+    error, freedom = sample.error(gains[None]) or (0.0, 1.0)
+    return bool(gains @ sample.weights > critical_t(freedom, 2 * LEVEL) * error)
 
 
 def _falls(run: Run, histories: Histories) -> Iterator[str]:

@@ -153,7 +153,7 @@ def _with_ensemble(
     info, first = ensemble.info, trained[ensemble.members[0].job.name]
     sources = [runs[member.job.name] for member in ensemble.members]
     members = [_outputs(runs[run], array) for run, array in (member.scored_in for member in ensemble.members)]
-    method = info.id.removeprefix(f"{info.family}-")
+    method = info.id.removeprefix("compare-")
     result = replace(
         first,
         **_measure(ensemble_of(members), votes([member.test for member in members])),

@@ -28,6 +28,7 @@ class MethodInfo:
     compared: bool = True
     pools: Literal["seeds", "teacher"] | None = None
     plain: bool = False
+    budgeted: bool = True
 
 
 _ALL = (

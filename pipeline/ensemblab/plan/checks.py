@@ -57,7 +57,7 @@ def _refusals(arm: ArmPlan, params: Params, budget_unknown: bool) -> Iterator[st
     if arm.faults:
         yield from () if budget_unknown else arm.faults
         return
-    if budget_unknown:
+    if budget_unknown and arm.method.budgeted:
         job = job.model_copy(update={"recipe": job.recipe.model_copy(update={"epochs": 100_000})})
     network = ARCHITECTURES.get(job.network.arch)
     if network is None or job.network.args.keys() <= network.args.keys():

@@ -63,13 +63,19 @@ def arm_count(params: Params) -> int:
 
 
 def _entries(params: Params, skipping: bool = True) -> list[tuple[str, str, ArmEntry]]:
-    """Names, keys and entries. Plain training comes first, and is added where it is missing."""
+    """Names, keys and entries. Plain training comes first, and is added unless a joined section trains it."""
     grid = params.compare
     found = [(name, f"compare.arms.{name}", entry) for name, entry in grid.arms.items()]
     first = next((each for name in (Plain.id, Sgd.id) for each in found if each[0] == name), None)
     found = [first or (PLAIN, f"compare.arms.{PLAIN}", ArmEntry()), *(each for each in found if each is not first)]
     found += [(entry.name, f"compare.students.{index}", entry) for index, entry in enumerate(grid.students)]
-    return [each for each in found if not skipping or each[0] not in params.skip]
+    left_out = [*params.skip, *[PLAIN] * (bool(grid.joins) and not first)] if skipping else []
+    return [each for each in found if each[0] not in left_out]
+
+
+def _joined(params: Params) -> list[MethodInfo]:
+    """The arms of the section that these join."""
+    return [METHODS[name] for name in wanted_methods(params) if METHODS[name].family == params.compare.joins]
 
 
 def _contender(name: str, where: str, entry: ArmEntry, study: Study) -> Contender:
@@ -116,7 +122,13 @@ def problems(params: Params, study: Study) -> Iterator[str]:
     grid, entries = params.compare, _entries(params, skipping=False)
     if (grid.arms or grid.students) and not {"datasets", "models"} <= grid.model_fields_set:
         yield "compare: list its `datasets` and `models`; [] trains nothing"
+    for axis in ("datasets", "models") if grid.joins else ():
+        for name in (
+            name for name in getattr(grid, axis) if name not in getattr(getattr(params, str(grid.joins)), axis)
+        ):
+            yield f"compare.{axis}: it joins {grid.joins}, whose {axis} lack `{name}`. Add it there, or drop `joins`"
     known = [word for name, _, entry in entries for word in (name, entry.method) if word]
+    known += [info.id for info in _joined(params)]
     for name, where, entry in entries:
         try:
             contender = _contender(name, where, entry, study)
@@ -139,7 +151,8 @@ def arms(params: Params, study: Study) -> Iterator[ArmPlan]:
     grid = params.compare
     contenders = [_contender(*entry, study) for entry in _entries(params)] if grid.datasets and grid.models else []
     ids = {each.name: _id(each.name, params) for each in contenders}
-    plain = _entries(params, skipping=False)[0][0]
+    family, joined = grid.joins or "compare", _joined(params)
+    plain = _entries(params, skipping=False)[0][0] if family == "compare" else ""
     for dataset, model in product(grid.datasets, [model for model in grid.models if model in params.models]):
         cell, teachers = resolve(params, dataset, model), set[str]()
         for each in contenders:
@@ -147,7 +160,8 @@ def arms(params: Params, study: Study) -> Iterator[ArmPlan]:
             named = [name for name in wanted if name in ids]
             named += [other.name for other in contenders if other.method_name in set(wanted) - {plain, *named}]
             baselines = tuple(dict.fromkeys(ids[name] for name in named if name != each.name))
-            info = MethodInfo(ids[each.name], each.label, "compare", baselines=baselines, plain=each.name == plain)
+            baselines += tuple(info.id for info in joined if info.plain or info.id in wanted)
+            info = MethodInfo(ids[each.name], each.label, family, baselines=baselines, plain=each.name == plain)
             arm = _arm(each, cell, params, info)
             if isinstance(each.entry, StudentEntry):
                 budget, tutor = arm.recipe.epochs, _teacher(each, params, study)
@@ -155,7 +169,7 @@ def arms(params: Params, study: Study) -> Iterator[ArmPlan]:
                 tutor = replace(tutor, name=f"{tutor.name}-teacher{switch}", entry=_named(tutor))
                 if tutor.name not in teachers:
                     teachers.add(tutor.name)
-                    info = MethodInfo(tutor.name, "Teacher", "compare", compared=False)
+                    info = MethodInfo(tutor.name, "Teacher", family, compared=False)
                     yield _lasting(_arm(tutor, cell, params, info), switch)
                 arm = replace(
                     _lasting(arm, max(1, budget - switch)),
@@ -167,12 +181,15 @@ def arms(params: Params, study: Study) -> Iterator[ArmPlan]:
 
 
 def ensemble(params: Params) -> dict[str, MethodInfo]:
-    """The deep ensemble of the plain arm's seeds, unless either is skipped."""
+    """The deep ensemble of the plain arm's seeds, unless either is skipped or the joined section has one."""
     plain, grid = _entries(params, skipping=False)[0][0], params.compare
-    if not (grid.datasets and grid.models) or {plain, ENSEMBLE.id} & set(params.skip):
+    members = [] if plain in params.skip else [_id(plain, params)]
+    if grid.joins:
+        members = [info.id for info in _joined(params) if info.plain and info.family != ENSEMBLE.family]
+    if not (grid.datasets and grid.models and members) or ENSEMBLE.id in params.skip:
         return {}
     name = _id(ENSEMBLE.id, params)
-    return {name: replace(ENSEMBLE, id=name, family="compare", teacher=_id(plain, params))}
+    return {name: replace(ENSEMBLE, id=name, family=grid.joins or "compare", teacher=members[0])}
 
 
 def _id(name: str, params: Params) -> str:
@@ -191,7 +208,7 @@ def _lasting(arm: ArmPlan, epochs: int) -> ArmPlan:
 def _arm(each: Contender, cell: Cell, params: Params, info: MethodInfo) -> ArmPlan:
     recipe = overlay(narrow(cell.settings, Recipe, **each.method.recipe_defaults), each.entry)
     arm = ArmPlan(
-        info=replace(info, stage="train", code=each.code),
+        info=replace(info, stage="train", code=each.code, budgeted=each.method.budgeted),
         identity={"method": each.method_name, "arm": each.name},
         method=each.method,
         settings=each.settings,

@@ -132,6 +132,7 @@ class StudentEntry(ArmEntry):
 
 
 class Compare(Grid):
+    joins: Literal["ine", "transfer"] | None = None
     arms: dict[str, ArmEntry] = Field(default_factory=dict)
     students: list[StudentEntry] = Field(default_factory=list)
 

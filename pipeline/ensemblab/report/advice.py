@@ -8,8 +8,9 @@ import numpy as np
 
 from ensemblab.analysis.choice import Choice
 from ensemblab.analysis.comparisons import is_plain_training
-from ensemblab.analysis.doubts import Doubt, find_doubts
+from ensemblab.analysis.doubts import Doubt, clearly_positive, find_doubts
 from ensemblab.analysis.findings import Findings
+from ensemblab.analysis.sampling import Sample
 from ensemblab.report.names import spoken
 from ensemblab.report.wording import SCORES, conclusion_words, cost, gap, joined
 
@@ -36,7 +37,7 @@ def advise(findings: Findings) -> Iterator[Advice]:
             f"data. Its test {SCORES[score]} is {getattr(result, score):.2f}%.",
             shlex.join(["ensemblab", "export", result.run, folder]),
             _warnings(doubts[result.run]),
-            " ".join([*_gain(findings, choice), *_uneven(findings, choice)]),
+            " ".join([*_gain(findings, choice), *_over_cheap(findings, choice), *_uneven(findings, choice)]),
         )
     if without := [c.arm.setting.dataset_label for c in findings.choices if not c.arm.has("val_accuracy")]:
         yield Advice(f"There is no validation data for {joined(without)}, so no run is named for export.")
@@ -53,6 +54,18 @@ def _gain(findings: Findings, choice: Choice) -> Iterator[str]:
                 f"Against {spoken(comparison.baseline)}, with {cost([comparison])}, {choice.arm.label} is at "
                 f"{gap(comparison)}: {conclusion_words(comparison)}."
             )
+
+
+def _over_cheap(findings: Findings, choice: Choice) -> Iterator[str]:
+    """A warning, which chooses nothing: the training has not been shown to add to a reference such as the probe."""
+    own, labels = choice.result, choice.result.predictions.labels
+    sample = Sample.of(findings.plan.score, labels, findings.groups.get(own.dataset))
+    for arm in findings.arms:
+        if arm.setting == choice.arm.setting and choice.arm.info.budgeted and not arm.info.budgeted:
+            gains = sample.scores(own.predictions) - sample.scores(arm.results[0].predictions)
+            if not clearly_positive(gains, sample):
+                score = getattr(arm.results[0], sample.metric)
+                yield f"It is not clearly better than {arm.label}, which scores {score:.2f}% far below the budget."
 
 
 def _uneven(findings: Findings, choice: Choice) -> Iterator[str]:

@@ -37,6 +37,7 @@ def _budgets(arms: Sequence[Arm], seeds: int) -> str:
     arms = [arm for arm in arms if not arm.diverged]
     if not (paired := [arm for arm in arms if arm.per_seed]):
         return "Every method diverged."
+    paired = [arm for arm in paired if arm.info.budgeted] or paired
     budgets = {(arm.setting, arm.results[0].epochs) for arm in paired}
     if len(budgets) > len({setting for setting, _ in budgets}):
         return "The methods' budgets are not equal: see the table of parameters."
@@ -46,6 +47,8 @@ def _budgets(arms: Sequence[Arm], seeds: int) -> str:
     sentences[0] += ", its teacher's included." if any(arm.job.teacher for arm in paired) else "."
     if several := list(dict.fromkeys(arm.info.label for arm in paired if arm.results[0].networks > 1)):
         sentences.append(f"Several networks at inference: {', '.join(several)}.")
-    if len(paired) < len(arms):
+    if cheap := list(dict.fromkeys(arm.info.label for arm in arms if not arm.info.budgeted)):
+        sentences.append(f"The exception, far below that budget: {', '.join(cheap)}.")
+    if not all(arm.per_seed for arm in arms):
         sentences.append(f"The deep ensemble is one result from all seeds at {seeds} times the budget, and never bold.")
     return " ".join(sentences)

@@ -1,0 +1,125 @@
+"""A linear probe: the body as it came, and multinomial logistic regression on its features.
+
+Its one epoch takes no step. It only reads the features of the training images, in order and without augmentation.
+"""
+
+import copy
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ensemblab.config.specs import Job
+from ensemblab.data.feed import Feed
+from ensemblab.data.transforms import Transform
+from ensemblab.errors import UserError
+from ensemblab.models.classifier import output_layers
+from ensemblab.results.record import Row
+from ensemblab.training.method import Fault, Method
+from ensemblab.training.metrics import scores
+from ensemblab.training.randomness import generator
+from ensemblab.training.workbench import Workbench
+
+STRENGTHS = (10.0, 1.0, 1e-1, 1e-2, 1e-3, 1e-4)  # λ in CE + (λ/2) ‖W‖², for centred features of mean variance 1
+
+
+class Centred(Transform):
+    random = False
+
+
+class Probe(Method):
+    id = "probe"
+    label = "Linear probe (one pass)"
+    recipe_defaults = {"epochs": 1, "body_lr": 1.0}
+    can_teach = False
+    budgeted = False
+    tuned = False
+
+    @classmethod
+    def check(cls, job: Job, *_: object) -> Iterator[Fault]:
+        if job.epochs != range(1, 2):
+            yield "", "a probe is one pass over the model's own weights, so it takes no `epochs` and no teacher"
+
+    def __init__(self, bench: Workbench) -> None:
+        super().__init__(bench)
+        device, name = bench.runtime.device, output_layers(self.model)[0]
+        centred = Centred(bench.preprocessing)
+        bench.feeds["train"] = Feed(bench.data.train, centred, self.recipe.batch_size, device, bench.runtime.room)
+        self.head: nn.Linear = self.model.get_submodule(name)  # type: ignore[assignment]
+        self.body = copy.deepcopy(self.model).eval().requires_grad_(False)
+        self.body.set_submodule(name, nn.Identity())
+        self.features = torch.zeros(len(bench.data.train), self.head.in_features, device=device)
+
+    def build(self, network: nn.Module) -> nn.Module:
+        name, *others = output_layers(network)
+        if others or not isinstance(old := network.get_submodule(name), nn.Linear):
+            raise UserError("a probe needs a network whose logits come from one dense layer")
+        network.requires_grad_(False).set_submodule(name, nn.Linear(old.in_features, old.out_features))
+        return network
+
+    def rate(self, step: int) -> float:
+        return 0.0
+
+    def arrange_images(self, shuffled: Tensor) -> Tensor:
+        return torch.arange(len(shuffled))
+
+    def loss(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.body(images).float()
+        if features.ndim != 2:
+            raise UserError(f"{self.bench.job.name}: a probe needs one feature vector for an image, not a map of them.")
+        rows = self.steps_done * self.recipe.batch_size + torch.arange(len(images), device=images.device)
+        self.features.index_copy_(0, rows % len(self.features), features)
+        logits = self.head(features).float()
+        return F.cross_entropy(logits, labels), logits
+
+    @torch.no_grad()
+    def end_epoch(self, epoch: int) -> None:
+        """The strength goes by validation accuracy, then NLL. Without that split, a tenth of the images stands in."""
+        train = self.features.cpu(), self.bench.feeds["train"].labels.cpu()
+        if self.bench.heldout == "val":
+            fitted, held = train, (self.bench.heldout_logits(self.body).cpu(), self.bench.heldout_labels.cpu())
+        else:
+            order = torch.randperm(len(train[1]), generator=generator(0, "probe"))
+            held, fitted = ((train[0][rows], train[1][rows]) for rows in order.tensor_split([len(order) // 10 + 1]))
+        heads = dict(zip(STRENGTHS, self._path(*fitted, STRENGTHS), strict=True))
+        self.strength = max(heads, key=lambda strength: self._merit(F.linear(held[0], *heads[strength]), held[1]))
+        weight, bias = heads[self.strength] if fitted is train else next(self._path(*train, (self.strength,)))
+        self.head.load_state_dict({"weight": weight, "bias": bias})
+
+    @torch.no_grad()
+    def evaluate(self, epoch: int) -> Row:
+        fit = scores("train", self.head(self.features), self.bench.feeds["train"].labels)
+        row = {"train_loss": fit["train_nll"], "train_accuracy": fit["train_accuracy"], "strength": self.strength}
+        return row | super().evaluate(epoch)
+
+    def _path(self, features: Tensor, labels: Tensor, strengths: tuple[float, ...]) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each strength, the weight and bias of a dense layer on the features as they are."""
+        from sklearn.exceptions import ConvergenceWarning
+        from sklearn.linear_model import LogisticRegression
+
+        if not features.isfinite().all() or len(labels.unique()) < 2:
+            raise UserError(f"{self.bench.job.name}: a probe needs finite features, of images in at least two classes.")
+        # One scale for all: a scale for each would blow up a feature that is almost never active.
+        inputs = features.double().numpy()
+        mean, scale = inputs.mean(0), inputs.var(0).mean() ** 0.5 or 1.0
+        inputs = (inputs - mean) / scale
+        fit = LogisticRegression(
+            tol=1e-5, max_iter=300, warm_start=True, class_weight="balanced" if self.recipe.balanced else None
+        )
+        for strength in strengths:
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # judged as far as it got
+                fit.set_params(C=1 / (strength * len(labels))).fit(inputs, labels.numpy())
+            # Of two classes only the second gets a row. A class with no image here is never answered.
+            weight, bias = np.zeros((self.classes, inputs.shape[1])), np.full(self.classes, -1e4)
+            rows, bias[fit.classes_] = fit.classes_[-len(fit.coef_) :], 0
+            weight[rows] = fit.coef_ / scale
+            bias[rows] = fit.intercept_ - weight[rows] @ mean
+            yield torch.from_numpy(weight).float(), torch.from_numpy(bias).float()
+
+    def _merit(self, logits: Tensor, labels: Tensor) -> tuple[float, float]:
+        weights = 1 / labels.bincount().double()[labels] if self.recipe.balanced else torch.ones(len(labels))
+        right, nll = logits.argmax(1) == labels, F.cross_entropy(logits, labels, reduction="none")
+        return round(float(weights[right].sum()), 9), -float((weights * nll).sum())
