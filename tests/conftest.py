@@ -6,6 +6,7 @@ import pytest
 # One thread a process: the suite runs a process on each core, and equal bits need equal thread counts.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
 for name in ("MLFLOW_TRACKING_URI", "DVC_ROOT", "ENSEMBLAB_TRACEBACK"):
     os.environ.pop(name, None)

@@ -6,9 +6,20 @@ from typing import TYPE_CHECKING
 from ensemblab import moved
 
 __version__ = "0.2.0"
-__all__ = ["Method", "STELinear", "SplitHeads", "build_model", "fold", "ine_loss", "split_classifier", "use_ste"]
+__all__ = [
+    "Method",
+    "STELinear",
+    "SplitHeads",
+    "build_model",
+    "fold",
+    "ine_loss",
+    "load_export",
+    "split_classifier",
+    "use_ste",
+]
 
 if TYPE_CHECKING:
+    from ensemblab.inference.predictor import load_export
     from ensemblab.methods.objectives import ine_loss
     from ensemblab.models.build import build_model
     from ensemblab.models.heads import SplitHeads
@@ -23,6 +34,7 @@ _HOMES = {
     "build_model": "models.build",
     "fold": "models.surgery",
     "ine_loss": "methods.objectives",
+    "load_export": "inference.predictor",
     "split_classifier": "models.surgery",
     "use_ste": "models.surgery",
 }

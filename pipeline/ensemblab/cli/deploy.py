@@ -12,11 +12,12 @@ from ensemblab.study import Study
 def export(
     run: Annotated[str, typer.Argument(help="A name from the `run` column of reports/runs.csv.")],
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    onnx: Annotated[bool, typer.Option("--onnx", help="Also write model.onnx.")] = False,
 ) -> None:
-    """Save a run as weights, a torch.export program and an MLflow model."""
+    """Save a run as weights, a torch.export program, a script that classifies photos, and an MLflow model."""
     from ensemblab.inference.export import export_run
 
-    export_run(Study.here(), run, folder)
+    export_run(Study.here(), run, folder, onnx)
     print(f"Exported {run} to {folder}")
 
 
@@ -24,8 +25,9 @@ def predict(
     model: Annotated[Path, typer.Argument(help="A folder that `export` wrote.")],
     images: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.")],
     top: Annotated[int, typer.Option(min=1, help="Rows for each image, the likeliest class first.")] = 1,
+    calibrated: Annotated[bool, typer.Option("--calibrated", help="Apply the fitted temperature.")] = False,
 ) -> None:
     """Print each image's predicted class as CSV."""
     from ensemblab.inference.predict import write_predictions
 
-    write_predictions(model, images, top, sys.stdout)
+    write_predictions(model, images, top, sys.stdout, calibrated)

@@ -1,67 +1,49 @@
 """From a run's name to a folder that serves it without the study."""
 
-import os
 import shutil
-import tempfile
 from difflib import get_close_matches
 from pathlib import Path
 
-import numpy as np
 import torch
+from torch import Tensor
 
+from ensemblab.analysis.calibration import fit_temperature
+from ensemblab.analysis.logits import pooled, stored
 from ensemblab.analysis.results import required_array
 from ensemblab.config.plan import read_plan
 from ensemblab.config.specs import OWN
 from ensemblab.data.store import read_data
 from ensemblab.errors import UserError
+from ensemblab.inference import programs
+from ensemblab.inference.draft import drafted, require_vacant
 from ensemblab.inference.predictor import Description, Part, Predictor
 from ensemblab.models.members import pool
 from ensemblab.results.ensembles import Member, ensembles
+from ensemblab.results.files import file_digest
 from ensemblab.results.folder import Run, weights_file
 from ensemblab.results.planned import read_planned, require_finished
 from ensemblab.study import Study
-from ensemblab.tracking.store import PRIVATE
 
 
-def export_run(study: Study, name: str, folder: Path) -> None:
-    """Nothing reaches `folder` until every part has been made."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} exists and is not an empty folder. Name a new one.")
+def export_run(study: Study, name: str, folder: Path, onnx: bool = False) -> None:
+    """Nothing reaches `folder` until every part has been made, and has given the run's logits."""
+    require_vacant(folder)
+    if onnx:
+        programs.require_onnx()
     name = name.strip("/").removeprefix("runs/")
     members, runs = _members(study, name)
-    record = runs[members[0].job.name].record
-    sources = [[(m, w) for w in ([m.weights] if m.weights else runs[m.job.name].outcome.networks)] for m in members]
-    flat = [source for group in sources for source in group]
-    files = ["model.safetensors"] if len(flat) == 1 else [f"member{k}.safetensors" for k in range(len(flat))]
-    names = iter(files)
-    description = Description(
-        run=name,
-        network=record.job.network.model_copy(update={"weights": None}),
-        folded_heads=[member.job.ine is not None and weights == "final" for member, weights in flat],
-        weights=files,
-        classes=record.classes,
-        preprocessing=record.preprocessing,
-        parts=[Part(job=group[0][0].job, files={weights: next(names) for _, weights in group}) for group in sources],
-    )
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        draft = Path(scratch) / "model"
-        draft.mkdir()
+    description = _describe(name, members, runs)
+    images = torch.tensor(read_data(study.data(members[0].job.dataset)).test.images[:8])
+    with drafted(folder, last="model.json") as draft:
+        _copy_weights(description, runs, draft)
+        _copy_code(description, study, draft)
+        predictor = Predictor(description, draft, study.root).requires_grad_(False)
+        _check_against_runs(predictor, images, members, runs)
+        programs.save_programs(predictor, images, draft, onnx)
+        programs.save_mlflow_model(description, draft)
+        made = {path.name: file_digest(path) for path in (draft / "model.pt2", *draft.glob("model.onnx*"))}
+        description = description.model_copy(update={"sha256": description.sha256 | made})
         (draft / "model.json").write_bytes(description.model_dump_json(indent=1).encode())
-        for file, (member, weights) in zip(files, flat, strict=True):
-            shutil.copyfile(weights_file(study.run(member.job.name), weights), draft / file)
-        own_method, clutter = record.job.code.startswith(OWN), shutil.ignore_patterns("*.safetensors", "__py*__")
-        if own_method:
-            shutil.copytree(study.methods, draft / "methods", ignore=clutter)
-        if own_method or ":" in description.network.arch:
-            shutil.copytree(study.networks, draft / "code", ignore=clutter)
-        predictor = Predictor(description, draft, study.root)
-        _check_against_runs(study, predictor, members, runs)
-        _save_program(predictor, description, draft / "model.pt2")
-        _save_mlflow_model(description, draft)
-        for path in draft.iterdir():
-            folder.mkdir(exist_ok=True)
-            path.rename(folder / path.name)
 
 
 def _members(study: Study, name: str) -> tuple[list[Member], dict[str, Run]]:
@@ -80,47 +62,65 @@ def _members(study: Study, name: str) -> tuple[list[Member], dict[str, Run]]:
     return results[name], runs
 
 
-@torch.no_grad()
-def _check_against_runs(study: Study, predictor: Predictor, members: list[Member], runs: dict[str, Run]) -> None:
+def _describe(name: str, members: list[Member], runs: dict[str, Run]) -> Description:
+    record = runs[members[0].job.name].record
+    sources = [[(m, w) for w in ([m.weights] if m.weights else runs[m.job.name].outcome.networks)] for m in members]
+    flat = [source for group in sources for source in group]
+    files = ["model.safetensors"] if len(flat) == 1 else [f"member{k}.safetensors" for k in range(len(flat))]
+    names = iter(files)
+    return Description(
+        run=name,
+        network=record.job.network.model_copy(update={"weights": None}),
+        folded_heads=[member.job.ine is not None and weights == "final" for member, weights in flat],
+        weights=files,
+        classes=record.classes,
+        preprocessing=record.preprocessing,
+        parts=[Part(job=group[0][0].job, files={weights: next(names) for _, weights in group}) for group in sources],
+        sha256={file: runs[m.job.name].outcome.weights[w] for file, (m, w) in zip(files, flat, strict=True)},
+        temperature=_temperature(members, runs),
+    )
+
+
+def _temperature(members: list[Member], runs: dict[str, Run]) -> float | None:
+    """The report's. Without validation images it fits two on test images, and neither belongs in a model."""
+    labels = runs[members[0].job.name].array("val_labels")
+    if labels is None or not len(labels):
+        return None
+    logits = [stored(runs[run], f"val_{array}") for run, array in (member.scored_in for member in members)]
+    return fit_temperature(pooled(logits), labels)
+
+
+def _copy_weights(description: Description, runs: dict[str, Run], draft: Path) -> None:
+    for part in description.parts:
+        for weights, file in part.files.items():
+            source = weights_file(runs[part.job.name].folder, weights)
+            if not source.is_file() or file_digest(source) != description.sha256[file]:
+                fault = "damaged: its SHA-256 is not the one that its run recorded" if source.is_file() else "missing"
+                raise UserError(
+                    f"{source} is {fault}. Restore it with `dvc checkout --force {part.job.stage}`, "
+                    f"or train it again with `dvc repro --force -s {part.job.stage}`."
+                )
+            shutil.copyfile(source, draft / file)
+
+
+def _copy_code(description: Description, study: Study, draft: Path) -> None:
+    shutil.copyfile(Path(__file__).with_name("classify.py"), draft / "classify.py")
+    own_method = any(part.job.code.startswith(OWN) for part in description.parts)
+    clutter = shutil.ignore_patterns("*.safetensors", "__py*__", ".*")
+    if own_method:
+        shutil.copytree(study.methods, draft / "methods", ignore=clutter)
+    if study.networks.is_dir() and (own_method or ":" in description.network.arch):
+        shutil.copytree(study.networks, draft / "code", ignore=clutter)
+
+
+def _check_against_runs(predictor: Predictor, images: Tensor, members: list[Member], runs: dict[str, Run]) -> None:
     """Weights still load after many an edit to a network's code, but they are then another model."""
-    images = predictor.inputs(torch.tensor(read_data(study.data(members[0].job.dataset)).test.images[:8]))
     for member, network in zip(members, predictor.networks, strict=True):
         run, array = member.scored_in
-        saved = required_array(runs[run], f"test_{array}")[:8]
-        if not np.allclose(pool(network(images)).numpy(), saved, atol=1e-3 * max(1, np.abs(saved).max())):
+        saved = required_array(runs[run], f"test_{array}")[: len(images)]
+        if not programs.same_logits(pool(network(predictor.inputs(images))).numpy(), saved):
             raise UserError(
                 f"{member.job.name} no longer gives the logits that it was scored on: the code of "
                 f"{member.job.network.arch} or of its method has changed since it trained, or its predictor "
                 "depends on more than its saved weights. Undo that, or run `dvc repro`."
             )
-
-
-def _save_program(predictor: Predictor, description: Description, path: Path) -> None:
-    example = torch.zeros(2, *description.preprocessing.shape, dtype=torch.uint8)
-    try:
-        batch = {0: torch.export.Dim("batch")}
-        program = torch.export.export(predictor.requires_grad_(False), (example,), dynamic_shapes=(batch,))
-    except Exception as error:  # torch raises many kinds, all meaning that the network's code cannot be traced
-        reason = str(error).partition("\n")[0]
-        raise UserError(f"torch.export cannot trace {description.network.arch}: {reason}") from error
-    program.example_inputs = None  # they would be stored as a pickle
-    torch.export.save(program, path)
-
-
-def _save_mlflow_model(description: Description, folder: Path) -> None:
-    os.environ.update(PRIVATE, MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR="false")
-    from mlflow.models import ModelSignature
-    from mlflow.pyfunc import save_model
-    from mlflow.types import Schema, TensorSpec
-
-    images = TensorSpec(np.dtype(np.uint8), (-1, *description.preprocessing.shape))
-    probabilities = TensorSpec(np.dtype(np.float32), (-1, len(description.classes)))
-    save_model(
-        str(folder / "mlflow"),
-        python_model=str(Path(__file__).with_name("served.py")),
-        artifacts={"program": str(folder / "model.pt2")},
-        input_example=np.zeros((1, *description.preprocessing.shape), np.uint8),
-        signature=ModelSignature(Schema([images]), Schema([probabilities])),
-        pip_requirements=[f"torch=={torch.__version__.partition('+')[0]}", f"numpy=={np.__version__}"],
-        metadata={"run": description.run, "classes": description.classes},
-    )

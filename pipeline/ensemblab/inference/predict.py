@@ -4,46 +4,40 @@ import csv
 from pathlib import Path
 from typing import TextIO
 
-import numpy as np
 import torch
 
 from ensemblab.errors import UserError, warn
-from ensemblab.inference.predictor import Predictor, read_description
+from ensemblab.inference.predictor import load_export
 from ensemblab.report.escape import spreadsheet
-from ensemblab.sources.images import find_images, is_blank, load_image
+from ensemblab.sources.images import find_images, is_blank
 from ensemblab.sources.listing import some
 from ensemblab.training.device import set_up
 
 BATCH = 64
 
 
-def write_predictions(model: Path, inputs: list[Path], top: int, output: TextIO) -> None:
-    """CSV of path, label and probability. An unreadable image stops no other: all are named at the end.
-
-    The network is rebuilt from its safetensors weights, because loading a .pt2 program can unpickle.
-    """
-    description, paths = read_description(model), _image_files(inputs)
-    device = set_up("float32").device
-    predictor = Predictor(description, model).to(device)
+def write_predictions(model: Path, inputs: list[Path], top: int, output: TextIO, calibrated: bool = False) -> None:
+    """CSV of path, label and probability. An unreadable image stops no other: all are named at the end."""
+    paths, device = _image_files(inputs), set_up("float32").device
+    predictor = load_export(model, calibrated=calibrated).to(device)
     writer = csv.writer(output, lineterminator="\n")
     writer.writerow(["path", "label", "probability"])
-    stored, unreadable, blank = description.preprocessing, [], []
+    classes, unreadable, blank = predictor.description.classes, [], []
     for start in range(0, len(paths), BATCH):
         images = {}
         for path in paths[start : start + BATCH]:
             try:
-                images[path] = load_image(path, stored.shape, how=stored.fit, intensity=stored.intensity)
+                images[path] = predictor.read(path)
             except UserError as error:
                 unreadable.append(str(error))
-        blank += [path for path, pixels in images.items() if is_blank(pixels)]
+        blank += [path for path, pixels in images.items() if is_blank(pixels[0].numpy())]
         if not images:
             continue
-        with torch.no_grad():
-            probabilities = predictor(torch.from_numpy(np.stack(list(images.values()))).to(device)).softmax(-1)
-        best = probabilities.topk(min(top, len(description.classes)))
+        probabilities = predictor(torch.cat(list(images.values())).to(device)).softmax(-1)
+        best = probabilities.topk(min(top, len(classes)))
         for path, labels, values in zip(images, best.indices.tolist(), best.values.tolist(), strict=True):
             for label, value in zip(labels, values, strict=True):
-                writer.writerow([_as_text(path), spreadsheet(description.classes[label]), f"{value:.6f}"])
+                writer.writerow([_as_text(path), spreadsheet(classes[label]), f"{value:.6f}"])
     if blank:
         warn(f"the model sees these as blank or nearly so: {some(blank, 3)}")
     if unreadable:

@@ -1,10 +1,11 @@
 """A result's predictor, rebuilt from its weights by its methods: the module that takes stored images to logits."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, PositiveFloat, field_serializer
 from torch import Tensor, nn
 
 from ensemblab.config.settings import Network
@@ -17,6 +18,8 @@ from ensemblab.methods import method_class
 from ensemblab.models.build import build_network
 from ensemblab.models.members import pool
 from ensemblab.models.surgery import shape_as_folded
+from ensemblab.results.files import file_digest
+from ensemblab.sources.images import load_image
 from ensemblab.training.device import Runtime
 from ensemblab.training.shelf import Shelf
 from ensemblab.training.workbench import Workbench
@@ -30,7 +33,10 @@ class Part(BaseModel, frozen=True):
 
 
 class Description(BaseModel, frozen=True):
-    """model.json. Format 1 has no `parts`: each of `weights` is the plain network, but for its `folded_heads`."""
+    """model.json. Format 1 has no `parts`: each of `weights` is the plain network, but for its `folded_heads`.
+
+    Nor has it `sha256`, which is by file name, or `temperature`, which is fitted on validation images if there are any.
+    """
 
     format: Literal[1, 2] = 2
     run: str
@@ -40,16 +46,33 @@ class Description(BaseModel, frozen=True):
     classes: list[str]
     preprocessing: Preprocessing
     parts: list[Part] = []
+    sha256: dict[str, str] = {}
+    temperature: PositiveFloat | None = None
+
+    @field_serializer("preprocessing")
+    def _in_full(self, stated: Preprocessing) -> dict[str, Any]:
+        """With what goes without saying in a run's record."""
+        return dict(stated) | {"fit_filter": "bicubic", "resize_filter": "bilinear", "antialias": True}
 
 
 class Predictor(nn.Module):
     """uint8 (batch, height, width, channels) to float32 logits. The probabilities of `networks` are averaged.
 
     The description's files are in `folder`. `study` holds the user's methods/ and networks/; an export has copies.
+    With `calibrated`, the logits are divided by the description's temperature.
     """
 
-    def __init__(self, description: Description, folder: Path, study: Path | None = None) -> None:
+    def __init__(
+        self, description: Description, folder: Path, study: Path | None = None, *, calibrated: bool = False
+    ) -> None:
         super().__init__()
+        if calibrated and description.temperature is None:
+            raise UserError(
+                f"{folder} has no temperature: its data set had no validation images, or an earlier ensemblab "
+                "exported it."
+            )
+        _check_weights(description, folder)
+        self.description, self.temperature = description, description.temperature if calibrated else None
         self.transform = Transform(description.preprocessing)
         networks, methods = (study / "networks", study) if study else (folder / "code", folder)
         if description.parts:
@@ -66,7 +89,19 @@ class Predictor(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         inputs = self.inputs(images)
         logits = [pool(network(inputs)) for network in self.networks]
-        return logits[0] if len(logits) == 1 else pool(torch.stack(logits))
+        pooled = logits[0] if len(logits) == 1 else pool(torch.stack(logits))
+        return pooled / self.temperature if self.temperature else pooled
+
+    def read(self, *paths: str | Path) -> Tensor:
+        """Image files as a batch for `forward`, read as the training images were."""
+        stated = self.description.preprocessing
+        images = [load_image(Path(path), stated.shape, how=stated.fit, intensity=stated.intensity) for path in paths]
+        return torch.from_numpy(np.stack(images))
+
+
+def load_export(folder: str | Path, *, calibrated: bool = False) -> Predictor:
+    """The model that `ensemblab export` wrote, rebuilt from its safetensors weights: loading a .pt2 can unpickle."""
+    return Predictor(read_description(Path(folder)), Path(folder), calibrated=calibrated).requires_grad_(False)
 
 
 def read_description(folder: Path) -> Description:
@@ -74,6 +109,14 @@ def read_description(folder: Path) -> Description:
         return Description.model_validate_json((folder / "model.json").read_bytes())
     except (OSError, ValueError) as error:
         raise UserError(f"{folder} has no readable model.json. Make one with `ensemblab export RUN DIR`.") from error
+
+
+def _check_weights(description: Description, folder: Path) -> None:
+    for file in description.weights:
+        if not (path := folder / file).is_file():
+            raise UserError(f"{path} is missing. Copy or export the model again.")
+        if file in description.sha256 and file_digest(path) != description.sha256[file]:
+            raise UserError(f"{path} is damaged: its SHA-256 is not the recorded one. Copy or export the model again.")
 
 
 def _rebuild(description: Description, part: Part, folder: Path, networks: Path, methods: Path) -> nn.Module:

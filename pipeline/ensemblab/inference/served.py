@@ -16,8 +16,11 @@ class Classifier(PythonModel):
         self.program = torch.export.load(context.artifacts["program"]).module()
 
     def predict(self, context: PythonModelContext, model_input, params: Any = None):  # type: ignore[no-untyped-def]
+        temperature = context.model_config["temperature"] if params and params["calibrated"] else 1
+        if temperature is None:
+            raise ValueError("This model has no temperature: its data set had no validation images.")
         with torch.no_grad():
-            return self.program(torch.tensor(model_input)).softmax(-1).numpy()
+            return (self.program(torch.tensor(model_input)) / temperature).softmax(-1).numpy()
 
 
 set_model(Classifier())

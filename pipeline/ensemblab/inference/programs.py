@@ -1,0 +1,89 @@
+"""A predictor in the forms that run without ensemblab: a torch.export program, ONNX and an MLflow model."""
+
+import io
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ensemblab.errors import UserError, explain
+from ensemblab.inference import classify
+from ensemblab.inference.predictor import Description, Predictor
+from ensemblab.tracking.store import PRIVATE
+
+
+def require_onnx() -> None:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
+        raise UserError(f"--onnx needs ensemblab's extra `onnx`. Run `pip install {' '.join(missing)}`.")
+
+
+def save_programs(predictor: Predictor, images: Tensor, folder: Path, onnx: bool) -> None:
+    """One trace serves both. Each is tried on `images` and on one alone, and neither is the size that was traced."""
+    name, batch = predictor.description.run, ({0: torch.export.Dim("batch")},)
+    expected = predictor(images).numpy()
+
+    def check(run: Callable[[NDArray[np.uint8]], Any]) -> None:
+        for count in (len(images), 1):
+            if not same_logits(run(images[:count].numpy()), expected[:count]):
+                raise ValueError(f"in a batch of {count}, the logits are not the run's")
+
+    with _refusing(f"torch.export cannot trace {name}"):
+        program = torch.export.export(predictor, (images.new_zeros(2, *images.shape[1:]),), dynamic_shapes=batch)
+        module = program.module()
+        check(lambda images: module(torch.from_numpy(images)).numpy())
+    if onnx:
+        with _refusing(f"{name} exports only without --onnx"):
+            converted = torch.onnx.export(program, output_names=["logits"], dynamic_shapes=batch, verbose=False)
+            assert converted
+            converted.save(folder / "model.onnx")
+            del converted
+            check(classify.load(folder / "model.onnx"))
+    program.example_inputs = None  # they would be stored as a pickle
+    torch.export.save(program, buffer := io.BytesIO())  # on a full disk, torch's own writer aborts the process
+    (folder / "model.pt2").write_bytes(buffer.getbuffer())
+
+
+def same_logits(found: NDArray[Any], expected: NDArray[Any]) -> bool:
+    """As nearly as float32 gives them on another device."""
+    return found.shape == expected.shape and np.allclose(found, expected, atol=1e-3 * max(1, np.abs(expected).max()))
+
+
+@contextmanager
+def _refusing(message: str) -> Iterator[None]:
+    """torch and onnxruntime raise many kinds of error for code that they cannot follow."""
+    try:
+        yield
+    except Exception as error:
+        if explain(error):
+            raise
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise UserError(f"{message}: {reason}") from error
+
+
+def save_mlflow_model(description: Description, folder: Path) -> None:
+    os.environ.update(PRIVATE, MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR="false")
+    from mlflow.models import ModelSignature
+    from mlflow.pyfunc import save_model
+    from mlflow.types import ParamSchema, ParamSpec, Schema, TensorSpec
+
+    images = TensorSpec(np.dtype(np.uint8), (-1, *description.preprocessing.shape))
+    probabilities = TensorSpec(np.dtype(np.float32), (-1, len(description.classes)))
+    params = ParamSchema([ParamSpec("calibrated", "boolean", False)])
+    save_model(
+        str(folder / "mlflow"),
+        python_model=str(Path(__file__).with_name("served.py")),
+        artifacts={"program": str(folder / "model.pt2")},
+        input_example=np.zeros((1, *description.preprocessing.shape), np.uint8),
+        signature=ModelSignature(Schema([images]), Schema([probabilities]), params),
+        model_config={"temperature": description.temperature},
+        pip_requirements=[f"torch=={torch.__version__.partition('+')[0]}", f"numpy=={np.__version__}"],
+        metadata={"run": description.run, "classes": description.classes},
+    )
