@@ -40,14 +40,16 @@ def flip_a_bit(path):
 
 
 @pytest.mark.parametrize("harm", [flip_a_bit, Path.unlink])
-@pytest.mark.parametrize(("name", "member"), [("toy/cnn/deep_ensemble", "sgd/seed2"), (PAIR, "sgd_teacher/seed1")])
-def test_a_damaged_or_missing_second_member_is_named_with_its_stage(copied, tmp_path, name, member, harm):
+@pytest.mark.parametrize(
+    ("name", "member", "weights"), [("toy/cnn/deep_ensemble", "sgd/seed2", "final"), (PAIR, "swa/seed1", "epoch3")]
+)
+def test_a_damaged_or_missing_second_member_is_named_with_its_stage(copied, tmp_path, name, member, weights, harm):
     study, _ = copied
     edit_params(study, seeds=[1, 2])
     plan = prepared(study)
     job = train(study, plan, next(job for job in plan.jobs if job.name == f"toy/cnn/{member}")).job
-    harm(weights_file(study.run(job.name), "final"))
-    with pytest.raises(UserError, match=rf"{member}/weights/final.safetensors is (damaged|missing).*{job.stage}"):
+    harm(weights_file(study.run(job.name), weights))
+    with pytest.raises(UserError, match=rf"{member}/weights/{weights}.safetensors is (damaged|missing).*{job.stage}"):
         export_run(study, name, tmp_path / "new" / "model")
     assert not (tmp_path / "new").exists()
 
