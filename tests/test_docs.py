@@ -10,6 +10,7 @@ from typing import get_args, get_origin
 
 import pytest
 import torch
+from PIL import Image
 from pydantic import BaseModel
 
 from ensemblab.inference.export import export_run
@@ -82,5 +83,6 @@ def test_the_example_network_trains_with_ine_and_ste(copied):
 
 def test_the_export_example_runs(trained, tmp_path):
     export_run(trained[0], "toy/cnn/sgd/seed1", tmp_path / "model")
-    program = examples("export.md")[0] + "assert logits.shape == (5, 3)"
+    Image.new("RGB", (30, 20), "teal").save(tmp_path / "photo.jpg")
+    program = examples("export.md")[0] + "assert probabilities.shape == (1, 3)"
     assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=False).returncode == 0
