@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cache
 
 from ensemblab.analysis.results import Result, collect_results
-from ensemblab.config.source import Source
+from ensemblab.config.source import SourceTree
 from ensemblab.config.specs import Plan
 from ensemblab.results.ensembles import Member, ensembles
 from ensemblab.results.exams import Answers, Exam, planned_exams, read_answers, write_answers
@@ -17,7 +17,7 @@ CODE = ("ensemblab.evaluation.candidate.Candidate", "ensemblab.evaluation.questi
 
 def evaluate(study: Study, plan: Plan) -> list[str]:
     """Returns the results that had anything to answer. Each file is kept as soon as it is made."""
-    exams, runs, code = planned_exams(study, plan), read_planned(study, plan), Source().digest(CODE)
+    exams, runs, code = planned_exams(study, plan), read_planned(study, plan), SourceTree().digest(CODE)
 
     def answered(result: Result, exam: Exam) -> bool:
         answers = read_answers(exam.file(study, result.run), exam.key(result.uid))
