@@ -4,6 +4,7 @@
 
 title: Pipeline demonstration
 seeds: [1, 2, 3]          # the unit of every mean, interval and verdict
+folds: null               # for small data: 5 cross-validates, and trains five times as much
 trial: false              # true caps epochs and images, to try the wiring
 skip: []                  # methods to leave out, such as [fge, ste_dropconnect]
 precision: auto           # auto (bf16 where the hardware has it natively), float32 or bf16

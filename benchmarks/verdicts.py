@@ -7,12 +7,13 @@ Each has a preset's arms, settings and seeds. Unless a row has a gain, all arms 
 
 import argparse
 import sys
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
-from simulated import World, shape, simulate
+from simulated import World, cross_validated, shape, simulate
 
 CASES = {
     "default": [World(240), World(48), World(240, groups=12), World(240, rare=0.05), World(240, gain=10)],
@@ -33,3 +34,7 @@ if __name__ == "__main__":
         for world in worlds:
             shares = ", ".join(f"{name} {share:.1%}" for name, share in simulate(plan, arms, world, studies).items())
             print(f"{preset}, {len(plan.seeds)} seeds, {world}: {shares}", flush=True)
+    for images, folds, signal in product((100, 400), (2, 5, 10), (0.0, 0.1, 0.3)):
+        found = cross_validated(images, folds, studies, signal=signal)
+        shares = ", ".join(f"{name} {share:.1%}" for name, share in found.items())
+        print(f"{images} images in {folds} folds, signal {signal}: {shares}", flush=True)

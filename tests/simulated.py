@@ -14,7 +14,8 @@ from scipy import special
 from ensemblab.analysis.comparisons import compare, is_plain_training
 from ensemblab.analysis.findings import analyse
 from ensemblab.analysis.metrics import Predictions, balanced_accuracy
-from ensemblab.analysis.statistics import BETTER, WORSE
+from ensemblab.analysis.sampling import Sample
+from ensemblab.analysis.statistics import BETTER, LEVEL, WORSE
 from ensemblab.plan.load import read_yaml
 from ensemblab.report.answer import headline
 from ensemblab.studies.scaffold import presets
@@ -104,3 +105,22 @@ def _draw(arms, world, rng):
             results.append(replace(result, predictions=found, **scores))
         truths[replace(arm, results=tuple(results))] = 100 * special.ndtr(room / of_run) @ weights, 100 * accuracy
     return truths, dict.fromkeys(difficulty, groups) if world.groups else {}
+
+
+def cross_validated(images, folds, studies, seeds=5, signal=0.2, features=20):
+    """Two learners that really train, in folds: nearest centroids, on separate features that are equally telling.
+
+    Shares of studies that tell them apart on new images: as the report does, and if folds were independent.
+    """
+    rng, labels, counts = np.random.default_rng(0), np.arange(images) % 2, Counter()
+    signs, tested = 2 * labels - 1, np.arange(images) // 2 % folds
+    for _ in range(studies):
+        points = rng.normal(signal * signs[:, None], 1, (2, images, features))
+        right = np.zeros((2, seeds, images))
+        for fold in range(folds):
+            own = tested == fold
+            attention = rng.uniform(0.8, 1.2, (seeds, images)) * signs * ~own
+            right[:, :, own] = 100 * ((attention @ points @ points[:, own].mT) * signs[own] > 0)
+        for name, overlapping in (("false claim", folds), ("if folds were independent", 0)):
+            counts[name] += Sample.of("accuracy", labels, folds=overlapping).interval(right[0] - right[1]).p < LEVEL
+    return {name: count / studies for name, count in counts.items()}

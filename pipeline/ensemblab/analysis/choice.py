@@ -14,6 +14,12 @@ class Choice:
     arm: Arm
     result: Result
     chosen: bool
+    fold: Result | None = None
+
+    @property
+    def run(self) -> str:
+        """A cross-validated result has a network for each fold, and the one to export is its best `fold`'s."""
+        return (self.fold or self.result).run
 
 
 def choose(arms: Sequence[Arm], score: str = "accuracy") -> list[Choice]:
@@ -26,6 +32,10 @@ def choose(arms: Sequence[Arm], score: str = "accuracy") -> list[Choice]:
             continue
         # Rounded, so that equal counts of right answers tie however they are spread over the seeds.
         best = max(single, key=lambda arm: (round(arm.spread(metric).mean, 9), -arm.spread("val_nll").mean))
-        result = max(best.results, key=lambda result: (round(getattr(result, metric), 9), -(result.val_nll or 0.0)))
-        choices.append(Choice(best, result, chosen=True))
+        result = _best(best.results, metric)
+        choices.append(Choice(best, result, chosen=True, fold=_best(result.folds, metric) if result.folds else None))
     return choices
+
+
+def _best(results: Sequence[Result], metric: str) -> Result:
+    return max(results, key=lambda result: (round(getattr(result, metric), 9), -(result.val_nll or 0.0)))

@@ -48,7 +48,8 @@ def compare(
     higher = metric != "nll"
     comparisons: list[Comparison] = []
     for setting, found in by_setting(arms).items():
-        sample = Sample.of(metric, found[0].results[0].predictions.labels, (groups or {}).get(setting.dataset))
+        first = found[0].results[0]
+        sample = Sample.of(metric, first.predictions.labels, (groups or {}).get(setting.dataset), len(first.folds))
         for _, family in sorted(grouped(_contests(found), lambda contest: bool(contest[0].variant)).items()):
             comparisons += _within_setting(family, sample, higher)
     tested = {index: c.on_new.p for index, c in enumerate(comparisons) if c.on_new}

@@ -46,11 +46,11 @@ class Curve:
 
 
 def own_runs(arm: Arm) -> list[str]:
-    return [result.job.name for result in arm.results]
+    return [run.job.name for result in arm.results for run in result.folds or [result]]
 
 
 def teacher_runs(arm: Arm) -> list[str]:
-    return [result.job.teacher.run for result in arm.results if result.job.teacher]
+    return [run.job.teacher.run for result in arm.results for run in result.folds or [result] if run.job.teacher]
 
 
 def curve(histories: Histories, runs: Sequence[str], metric: str) -> Curve:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from ensemblab.analysis.arms import Arm, Setting, arm_label, grouped
+from ensemblab.config.folds import whole_model
 from ensemblab.config.specs import Plan
 from ensemblab.results.ensembles import ensembles
 from ensemblab.results.folder import Run
@@ -26,6 +27,6 @@ def diverged_arms(plan: Plan, runs: Mapping[str, Run]) -> list[Arm]:
             diverged=tuple(runs[job.name].record for _, job in found),
         )
         for (info, dataset, model, variant), found in grouped(
-            lost, lambda each: (each[0], each[1].dataset, each[1].model, each[1].variant)
+            lost, lambda each: (each[0], each[1].dataset, whole_model(each[1].model), each[1].variant)
         ).items()
     ]

@@ -8,9 +8,11 @@ from ensemblab.analysis.choice import Choice, choose
 from ensemblab.analysis.comparisons import Comparison, compare
 from ensemblab.analysis.curves import Histories
 from ensemblab.analysis.diverged import diverged_arms
+from ensemblab.analysis.folds import join_folds
 from ensemblab.analysis.metrics import Labels
 from ensemblab.analysis.results import Result, collect_results
 from ensemblab.analysis.sampling import read_groups
+from ensemblab.config.folds import whole_model
 from ensemblab.config.specs import Plan
 from ensemblab.results.folder import Run
 from ensemblab.results.planned import read_planned
@@ -45,7 +47,7 @@ class Findings:
     @property
     def every_arm(self) -> list[Arm]:
         """With those that diverged, each in its place among the tables' columns and rows."""
-        settings = list(dict.fromkeys((job.dataset, job.model) for job in self.plan.jobs))
+        settings = list(dict.fromkeys((job.dataset, whole_model(job.model)) for job in self.plan.jobs))
         arms = [*self.arms, *self.diverged]
         return sorted(arms, key=lambda arm: (settings.index((arm.setting.dataset, arm.setting.model)), arm.order))
 
@@ -64,7 +66,7 @@ def analyse(study: Study, plan: Plan) -> Findings:
     runs = read_planned(study, plan)
     results = collect_results(plan, runs)
     diverged = diverged_arms(plan, runs)
-    arms = [arm for arm in gather_arms(plan, results) if all(arm.name != lost.name for lost in diverged)]
+    arms = [arm for arm in gather_arms(plan, join_folds(results)) if all(arm.name != lost.name for lost in diverged)]
     histories = {name: run.history() for name, run in runs.items()}
     groups = read_groups(study, plan)
     return Findings(

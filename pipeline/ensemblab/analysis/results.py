@@ -27,6 +27,7 @@ class Result:
     """The fields before `info` are the columns of runs.csv, which docs/report.md defines.
 
     `runs` are all the runs whose training it took: its own first, then their teachers.
+    A cross-validated result joins its `folds`, which are the ones in runs.csv.
     """
 
     dataset: str
@@ -61,6 +62,7 @@ class Result:
     info: MethodInfo = field(repr=False)
     runs: tuple[Run, ...] = field(repr=False)
     predictions: metrics.Predictions = field(repr=False)
+    folds: tuple["Result", ...] = field(default=(), repr=False)
 
     @property
     def job(self) -> Job:

@@ -35,13 +35,14 @@ class Sample:
     metric: str
     weights: Floats
     groups: Labels
+    folds: int = 0
 
     @classmethod
-    def of(cls, metric: str, labels: Labels, groups: Labels | None = None) -> "Sample":
+    def of(cls, metric: str, labels: Labels, groups: Labels | None = None, folds: int = 0) -> "Sample":
         """`metric` is "accuracy", "balanced_accuracy" or "nll". Without `groups`, each image is drawn on its own."""
         weights = 1 / np.bincount(labels)[labels] if metric == "balanced_accuracy" else np.ones(len(labels))
         numbered = np.arange(len(labels)) if groups is None else np.unique(groups, return_inverse=True)[1]
-        return cls(metric, weights / weights.sum(), numbered)
+        return cls(metric, weights / weights.sum(), numbered, folds)
 
     @property
     def step(self) -> float:
@@ -65,6 +66,8 @@ class Sample:
         # How seeds differ on one group is already in their own deviation, and would otherwise count twice.
         counted = pulls.var(axis=0, ddof=1).sum() / seeds if seeds > 1 else 0.0
         variance = ((pulls.mean(axis=0) ** 2).sum() - counted) * (len(shares) - 1) / len(shares)
+        if self.folds:  # each trains on the others' test images, so errors correlate (Nadeau and Bengio, 2003)
+            variance *= 1 + self.folds / (self.folds - 1)
         # Arms that agree on all n images may still differ on 3 in n new ones: allow one image each way.
         least = 2 * self.step**2
         # Where a few groups or rare classes carry most of the weight, only they count as observations.

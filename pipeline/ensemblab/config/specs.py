@@ -36,6 +36,7 @@ class DataSpec(Settings):
     size: int | None = None
     skip_unreadable: bool = False
     limit: int | None = None
+    folds: int | None = None
     fit: Fit = "crop"
     intensity: Intensity = None
     unfamiliar: list[str] = Field(default_factory=list)
@@ -128,6 +129,7 @@ class Plan(Settings):
     title: str
     seeds: list[int]
     trial: Trial | None
+    folds: int | None = None
     score: Score = "accuracy"
     methods: list[str]
     labels: dict[str, str]

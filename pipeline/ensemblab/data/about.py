@@ -12,6 +12,7 @@ class About(BaseModel, frozen=True):
 
     `test_names` names the test images in their stored order; it is empty where they have no names.
     `test_groups` numbers their groups, such as patients, in the same order; it is empty where there are none.
+    With folds, both are of all folds' test images, fold by fold.
     `leaks` pairs a training image with a test image of the same pixels, by name or as "train #12".
     `val_in_train` and `val_in_test` do the same for a validation image, which comes second.
     `skipped` lists the unreadable files that `skip_unreadable` left out.

@@ -67,6 +67,11 @@ def array_file(folder: Path, split: str, part: Literal["images", "labels"]) -> P
     return folder / "arrays" / f"{split}_{part}.npy"
 
 
+def folds_file(folder: Path) -> Path:
+    """The fold, from 1, of each stored training image and then of each stored test image."""
+    return folder / "arrays" / "folds.npy"
+
+
 def read_info(folder: Path) -> DataInfo:
     path = folder / "arrays" / "info.json"
     if not path.is_file():
@@ -118,7 +123,7 @@ def seal(folder: Path, classes: list[str], fit: Fit = "crop", intensity: Window 
     if fit != "crop" or intensity:  # an export follows these, even where they left the stored pixels as they were
         digest.update(repr((fit, intensity)).encode())
     _, height, width, channels = splits["train"].images.shape
-    mean, std = _channel_statistics((splits["train"] or splits["test"]).images)
+    mean, std = channel_statistics((splits["train"] or splits["test"]).images)
     info = DataInfo(
         classes=classes,
         shape=(height, width, channels),
@@ -140,7 +145,7 @@ def _read_split(folder: Path, split: str) -> Split:
         return Split(images, np.load(path))
 
 
-def _channel_statistics(images: NDArray[np.uint8]) -> tuple[list[float], list[float]]:
+def channel_statistics(images: NDArray[np.uint8]) -> tuple[list[float], list[float]]:
     """From histograms: exact, and in constant memory. A constant channel gets a deviation of 1."""
     pixels = images.reshape(-1, images.shape[-1])
     counts = np.zeros((pixels.shape[1], 256))

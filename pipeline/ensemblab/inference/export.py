@@ -10,9 +10,10 @@ from torch import Tensor
 from ensemblab.analysis.calibration import fit_temperature
 from ensemblab.analysis.logits import pooled, stored
 from ensemblab.analysis.results import required_array
+from ensemblab.config.folds import fold_of
 from ensemblab.config.plan import read_plan
 from ensemblab.config.specs import OWN
-from ensemblab.data.store import read_data
+from ensemblab.data.folds import read_fold
 from ensemblab.errors import UserError
 from ensemblab.inference import programs
 from ensemblab.inference.draft import drafted, require_vacant
@@ -33,7 +34,8 @@ def export_run(study: Study, name: str, folder: Path, onnx: bool = False) -> Non
     name = name.strip("/").removeprefix("runs/")
     members, runs = _members(study, name)
     description = _describe(name, members, runs)
-    images = torch.tensor(read_data(study.data(members[0].job.dataset)).test.images[:8])
+    job = members[0].job
+    images = torch.tensor(read_fold(study.data(job.dataset), fold_of(job.model)).test.images[:8])
     with drafted(folder, last="model.json") as draft:
         _copy_weights(description, runs, draft)
         _copy_code(description, study, draft)

@@ -7,6 +7,7 @@ from operator import getitem
 from typing import Any, TypeVar
 
 from ensemblab import moved
+from ensemblab.config.folds import whole_model
 from ensemblab.config.settings import Settings
 from ensemblab.plan.params import (
     FgeSection,
@@ -68,7 +69,7 @@ class Cell:
             with suppress(KeyError):
                 reduce(getitem, path, override.model_dump(exclude_unset=True))
                 return ".".join(["overrides", str(index), *path])
-        return ".".join(path if len(path) > 1 else ["models", self.model, *path])
+        return ".".join(path if len(path) > 1 else ["models", whole_model(self.model), *path])
 
     @property
     def swa_start(self) -> int:
@@ -82,14 +83,14 @@ class Cell:
 
 def resolve(params: Params, dataset: str, model: str) -> Cell:
     """Later overrides win over earlier ones."""
-    settings, swa, fge = params.models[model], params.swa, params.fge
+    settings, swa, fge = params.models[whole_model(model)], params.swa, params.fge
     ine = narrow(params.ine, IneSettings)
     ste = narrow(params.ste, SteSettings)
     transfer = narrow(params.transfer, TransferSettings)
     overrides = {
         index: override
         for index, override in enumerate(params.overrides)
-        if override.dataset in (None, dataset) and override.model in (None, model)
+        if override.dataset in (None, dataset) and override.model in (None, whole_model(model))
     }
     for override in overrides.values():
         settings = overlay(settings, override)

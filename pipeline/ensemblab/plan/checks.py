@@ -29,7 +29,9 @@ def problems(params: Params, study: Study, budget_unknown: bool = False) -> list
 
     `budget_unknown` says that a default may stand in for a refused budget, so schedules are not checked.
     """
-    if (jobs := (papers.arm_count(params) + compare.arm_count(params)) * len(params.seeds)) > MAX_JOBS:
+    if (
+        jobs := (papers.arm_count(params) + compare.arm_count(params)) * len(params.seeds) * (params.folds or 1)
+    ) > MAX_JOBS:
         return [f"seeds: with these data sets, models and arms the plan has {jobs:,} jobs; the limit is {MAX_JOBS:,}"]
     found = [*_names(params), *_references(params), *_paths(params, study), *evaluation.problems(params)]
     for section in SECTIONS:

@@ -7,6 +7,7 @@ from itertools import product
 
 from pydantic import ValidationError
 
+from ensemblab.config.folds import whole_model
 from ensemblab.config.methods import METHODS, PLAIN, MethodInfo
 from ensemblab.config.settings import Recipe, Settings
 from ensemblab.config.specs import OWN, Teacher
@@ -153,7 +154,7 @@ def arms(params: Params, study: Study) -> Iterator[ArmPlan]:
     ids = {each.name: _id(each.name, params) for each in contenders}
     family, joined = grid.joins or "compare", _joined(params)
     plain = _entries(params, skipping=False)[0][0] if family == "compare" else ""
-    for dataset, model in product(grid.datasets, [model for model in grid.models if model in params.models]):
+    for dataset, model in product(grid.datasets, [name for name in grid.models if whole_model(name) in params.models]):
         cell, teachers = resolve(params, dataset, model), set[str]()
         for each in contenders:
             wanted = [plain, *each.method.baselines]

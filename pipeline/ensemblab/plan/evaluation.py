@@ -16,6 +16,8 @@ def trained_on(params: Params) -> list[str]:
 
 def problems(params: Params) -> Iterator[str]:
     datasets, trained, asked = {**params.datasets, **params.own_datasets}, trained_on(params), params.evaluate
+    if params.folds and (asked.shift or asked.shifted or asked.ood or any(d.unfamiliar for d in datasets.values())):
+        yield "folds: `evaluate` and `unfamiliar` need one test set that no run trained on. Leave out them, or folds"
     for key, names in (("evaluate.shifted", asked.shifted), ("evaluate.ood", asked.ood)):
         for name in dict.fromkeys(names):
             if name not in datasets:

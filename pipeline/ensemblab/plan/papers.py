@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
+from ensemblab.config.folds import whole_model
 from ensemblab.config.methods import FAMILIES, METHODS, MethodInfo
 from ensemblab.config.settings import Recipe
 from ensemblab.config.specs import Teacher
@@ -40,7 +41,9 @@ def arms(params: Params) -> Iterator[ArmPlan]:
     for family in FAMILIES:
         grid = getattr(params, family)
         trained = [info for info in METHODS.values() if info.family == family and info.stage]
-        for dataset, model in product(grid.datasets, [model for model in grid.models if model in params.models]):
+        for dataset, model in product(
+            grid.datasets, [name for name in grid.models if whole_model(name) in params.models]
+        ):
             cell = resolve(params, dataset, model)
             for info in trained:
                 for name, variant in {"": Variant(), **(grid.variants if info.has_variants else {})}.items():

@@ -158,6 +158,7 @@ class Override(Network, Recipe):
 class Params(Settings):
     title: Annotated[str, Field(min_length=1, max_length=200)] = "ensemblab study"
     seeds: Annotated[list[Seed], Field(min_length=1)]
+    folds: Annotated[int, Field(ge=2, le=20)] | None = None
     trial: Trial | None = None
     skip: list[str] = Field(default_factory=list)
     precision: Precision = "auto"

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from ensemblab.config.catalog import ARCHITECTURES, SOURCES
+from ensemblab.config.folds import fold_models, whole_model
+from ensemblab.config.methods import FAMILIES
 from ensemblab.config.numerics import Numerics
 from ensemblab.config.own_networks import network_hash
 from ensemblab.config.specs import DataSpec, Job, Plan
@@ -20,6 +22,7 @@ def planned_arms(params: Params, study: Study) -> list[ArmPlan]:
 
 def make_plan(params: Params, study: Study) -> Plan:
     """`params` must have passed `load.parse_params`."""
+    params = _by_fold(params)
     arms = planned_arms(params, study)
     jobs = list(_jobs(arms, params, study))
     datasets: dict[str, Dataset | OwnDataset] = {**params.datasets, **params.own_datasets}
@@ -27,6 +30,7 @@ def make_plan(params: Params, study: Study) -> Plan:
     return Plan(
         title=params.title,
         seeds=params.seeds,
+        folds=params.folds,
         trial=params.trial,
         score=params.score,
         evaluate=params.evaluate,
@@ -35,12 +39,21 @@ def make_plan(params: Params, study: Study) -> Plan:
         labels=_labels(params, [job for _, job in jobs]),
         rate_keys={job.name.rpartition("/")[0]: arm.rate_key for arm, job in jobs if not arm.skipped},
         datasets=[
-            narrow(dataset, DataSpec, name=name, limit=limit, **evaluation.storage(params, name))
+            narrow(dataset, DataSpec, name=name, limit=limit, folds=params.folds, **evaluation.storage(params, name))
             for name, dataset in datasets.items()
         ],
         jobs=[job for arm, job in jobs if not arm.skipped],
         skipped=[job for arm, job in jobs if arm.skipped],
     )
+
+
+def _by_fold(params: Params) -> Params:
+    grids = {}
+    for section in (*FAMILIES, "compare"):
+        grid = getattr(params, section)
+        models = [name for model in grid.models for name in fold_models(model, params.folds)]
+        grids[section] = grid.model_copy(update={"models": models})
+    return params.model_copy(update=grids)
 
 
 def _jobs(arms: list[ArmPlan], params: Params, study: Study) -> Iterator[tuple[ArmPlan, Job]]:
@@ -64,9 +77,13 @@ def _labels(params: Params, jobs: list[Job]) -> dict[str, str]:
         labels[f"dataset/{name}"] = dataset.label or known
     archs = [model.arch for model in params.models.values()]
     for name, model in params.models.items():
-        as_named = all((job.network.arch, job.network.args) == (model.arch, {}) for job in jobs if job.model == name)
+        as_named = all(
+            (job.network.arch, job.network.args) == (model.arch, {}) for job in jobs if whole_model(job.model) == name
+        )
         stock = model.arch in ARCHITECTURES and archs.count(model.arch) == 1 and as_named
         labels[f"model/{name}"] = model.label or (ARCHITECTURES[model.arch].label if stock else name)
+        for fold, in_fold in enumerate(fold_models(name, params.folds) if params.folds else (), 1):
+            labels[f"model/{in_fold}"] = f"{labels[f'model/{name}']}, fold {fold}"
     for family, variants in (("ine", params.ine.variants), ("transfer", params.transfer.variants)):
         labels |= {f"variant/{family}/{name}": variant.label or name for name, variant in variants.items()}
     return labels

@@ -1,6 +1,7 @@
 """Try each network that is not built in, with each method's changes to it, before anything trains."""
 
 from ensemblab.config.catalog import ARCHITECTURES, SOURCES, TIMM
+from ensemblab.config.folds import fold_of, whole_model
 from ensemblab.config.specs import DataSpec, Job, Plan
 from ensemblab.errors import UserError
 from ensemblab.methods import method_class
@@ -14,8 +15,8 @@ def try_networks(plan: Plan, study: Study) -> None:
     """The catalogue's facts settle the built-in ones. A user's own `build` may need data, so its job tries it."""
     groups: dict[tuple[str, str], list[Job]] = {}
     for job in plan.jobs:
-        if job.seed == plan.seeds[0] and job.network.arch not in ARCHITECTURES:
-            groups.setdefault((job.dataset, job.model), []).append(job)
+        if job.seed == plan.seeds[0] and fold_of(job.model) in (None, 1) and job.network.arch not in ARCHITECTURES:
+            groups.setdefault((job.dataset, whole_model(job.model)), []).append(job)
     outlines = {spec.name: outline(study, spec) for spec in plan.datasets if any(spec.name == at[0] for at in groups)}
     for (dataset, model), jobs in groups.items():
         (height, width, channels), classes, _ = outlines[dataset]

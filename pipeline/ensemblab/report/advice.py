@@ -32,10 +32,11 @@ def advise(findings: Findings) -> Iterator[Advice]:
     for choice in chosen:
         arm, result, score = choice.arm, choice.result, findings.plan.score
         folder = "model" if len(chosen) == 1 else f"model-{arm.setting.dataset}"
+        whose = "Its seed's cross-validated" if result.folds else "Its test"
         yield Advice(
-            f"For {arm.setting.dataset_label}, the run to export is {result.run}: {spoken(arm)}, chosen on validation "
-            f"data. Its test {SCORES[score]} is {getattr(result, score):.2f}%.",
-            shlex.join(["ensemblab", "export", result.run, folder]),
+            f"For {arm.setting.dataset_label}, the run to export is {choice.run}: {spoken(arm)}, chosen on validation "
+            f"data. {whose} {SCORES[score]} is {getattr(result, score):.2f}%.",
+            shlex.join(["ensemblab", "export", choice.run, folder]),
             _warnings(doubts[result.run]),
             " ".join([*_gain(findings, choice), *_over_cheap(findings, choice), *_uneven(findings, choice)]),
         )

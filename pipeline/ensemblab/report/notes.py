@@ -66,6 +66,11 @@ class Caveats:
                 f"Trial run, shrunk to at most {trial.epochs} epochs and {trial.images:,} images a split: "
                 "it tries the wiring, and its numbers say nothing about the methods."
             )
+        if folds := self.plan.folds:
+            notes.append(
+                f"Cross-validated in {folds} folds: a seed's test score covers every image but the validation images, "
+                "each by the fold that did not train on it. Costs are one fold's, and bands are over folds too."
+            )
         sampled = {data.name for data in self.plan.datasets if data.source == "fashion-sample"}
         return notes + [DEMONSTRATION] * any(arm.setting.dataset in sampled for arm in arms)
 

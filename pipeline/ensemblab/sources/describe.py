@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from ensemblab.data.about import About, about_file, contact_sheet_file
 from ensemblab.data.store import SPLITS, Data
+from ensemblab.sources.folds import Tested
 from ensemblab.sources.images import fit
 from ensemblab.sources.listing import Flaw, Indices, Listing
 
@@ -17,8 +18,15 @@ SHEET_CLASSES = 120
 TILE, CAPTION, GAP = 56, 18, 8  # pixels
 
 
-def describe(folder: Path, data: Data, listing: Listing, stored: Mapping[str, Indices], skipped: list[str]) -> About:
-    """`stored` has, for each split, the listing's index of each of its rows."""
+def describe(
+    folder: Path,
+    data: Data,
+    listing: Listing,
+    stored: Mapping[str, Indices],
+    skipped: list[str],
+    tested: Tested | None = None,
+) -> About:
+    """`stored` has, for each split, the listing's index of each of its rows. `tested` is for a data set in folds."""
     classes = len(data.info.classes)
     digests = {
         split: [hashlib.sha256(x.data).digest() for x in np.asarray(getattr(data, split).images)] for split in SPLITS
@@ -45,6 +53,11 @@ def describe(folder: Path, data: Data, listing: Listing, stored: Mapping[str, In
         cut=flawed("cut"),
         stacks=flawed("stacks"),
     )
+    if tested:
+        names = [listing.name(index) for index in tested.indices] if listing.named else []
+        groups = tested.groups.tolist() if tested.groups.max() + 1 < len(tested.groups) else []
+        seen = {"leaks": [], "val_in_test": about.val_in_train + about.val_in_test}  # every image is tested
+        about = about.model_copy(update={"test_names": names, "test_groups": groups, **seen})
     about_file(folder).parent.mkdir(exist_ok=True)
     about_file(folder).write_bytes(about.model_dump_json(indent=1).encode())
     _contact_sheet(data).save(contact_sheet_file(folder))

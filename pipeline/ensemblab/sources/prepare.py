@@ -11,6 +11,7 @@ from ensemblab.data.about import About
 from ensemblab.data.store import DataInfo, read_data, seal
 from ensemblab.errors import UserError, warn
 from ensemblab.sources.describe import describe
+from ensemblab.sources.folds import write_folds
 from ensemblab.sources.images import MUCH_CUT
 from ensemblab.sources.listing import Listing, require_trained, some
 from ensemblab.sources.npz import list_npz
@@ -81,8 +82,10 @@ def _store(listing: Listing, spec: DataSpec, folder: Path) -> tuple[DataInfo, Ab
                 raise UserError(f"None of the {split} images can be read.")
             if len(stored[split]) < len(indices):
                 drop_rows(folder, split, readable[indices])
+    tested = write_folds(folder, listing, stored, spec) if spec.folds else None
     info = seal(folder, listing.classes, spec.fit, intensity)
-    return info, describe(folder, read_data(folder), listing, stored, [listing.name(index) for index in unreadable])
+    skipped = [listing.name(index) for index in unreadable]
+    return info, describe(folder, read_data(folder), listing, stored, skipped, tested)
 
 
 def _summarise(spec: DataSpec, info: DataInfo, about: About) -> None:
@@ -96,8 +99,10 @@ def _summarise(spec: DataSpec, info: DataInfo, about: About) -> None:
         f"{max(per_class):,} training images"
         + (f"; values from {info.intensity[0]:g} (black) to {info.intensity[1]:g} (white)" if info.intensity else "")
     )
+    if spec.folds:
+        print(f"{spec.name}: the {counts['train'] + counts['test']:,} training and test images make {spec.folds} folds")
     untested = [name for name, count in zip(info.classes, about.class_counts["test"], strict=True) if not count]
-    if untested and not spec.limit:
+    if untested and not spec.limit and not spec.folds:
         warn(f"{spec.name}: these classes have no test images: {some(untested)}")
     if spec.validation and not counts["val"]:
         warn(f"{spec.name}: there is no validation split, since training cannot spare an image of any class")

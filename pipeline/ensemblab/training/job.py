@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock, Timeout
 
+from ensemblab.config.folds import fold_of
 from ensemblab.config.keys import full_key
 from ensemblab.config.own_networks import network_hash
 from ensemblab.config.specs import DataSpec, Job
-from ensemblab.data.store import read_data
+from ensemblab.data.folds import read_fold
 from ensemblab.errors import Diverged, UserError
 from ensemblab.results import handover, scores
 from ensemblab.results.files import atomic
@@ -51,7 +52,7 @@ def run_job(
 def _attempt(
     study: Study, job: Job, data_spec: DataSpec, make_method: Callable[[Workbench], Method], anew: bool
 ) -> Record:
-    data = read_data(study.data(job.dataset))
+    data = read_fold(study.data(job.dataset), fold_of(job.model))
     inputs = provenance.inputs(study, job, data.info)
     work = work_folder(study, job, inputs)
     with _sole_owner(work, job):

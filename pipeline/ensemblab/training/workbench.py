@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import update_bn
 
 from ensemblab.config.catalog import TIMM
+from ensemblab.config.folds import whole_model
 from ensemblab.config.specs import Job
 from ensemblab.data.augmentation import Augmentation
 from ensemblab.data.feed import Feed
@@ -99,7 +100,9 @@ class Workbench:
         spec, info, networks, teacher = self.job.network, self.data.info, self._networks, self._teacher
         preprocessing = info.preprocessing(spec.resize, spec.crop)
         if spec.crop and spec.crop > min(preprocessing.resized):
-            raise UserError(f"models.{self.job.model}.crop: {spec.crop} is larger than the images, {info.shape[:2]}.")
+            raise UserError(
+                f"models.{whole_model(self.job.model)}.crop: {spec.crop} is larger than the images, {info.shape[:2]}."
+            )
         channels = 3 if spec.weights and spec.arch.startswith(TIMM) else preprocessing.channels
         start = spec.model_copy(update={"weights": None}) if teacher else spec
         network = build_network(start, len(info.classes), channels, preprocessing.size, networks)
@@ -136,4 +139,4 @@ def _fastest_layout(network: nn.Module, preprocessing: Preprocessing, classes: i
             if isinstance(output, Tensor) and output.shape == (2, classes):
                 return candidate
             fault = f"must return logits of shape (batch, {classes}), not {getattr(output, 'shape', type(output))}"
-    raise UserError(f"models.{job.model}: {job.network.arch} {fault}")
+    raise UserError(f"models.{whole_model(job.model)}: {job.network.arch} {fault}")

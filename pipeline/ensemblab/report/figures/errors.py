@@ -13,7 +13,7 @@ from ensemblab.analysis.choice import Choice
 from ensemblab.analysis.findings import Findings
 from ensemblab.analysis.metrics import confident_mistakes, confusion, most_confused
 from ensemblab.data.about import About
-from ensemblab.data.store import read_data
+from ensemblab.data.folds import tested_images
 from ensemblab.report.figures.canvas import DPI, GREY, Chart, fitted
 from ensemblab.study import Study
 
@@ -28,12 +28,12 @@ def error_charts(study: Study, findings: Findings, abouts: Mapping[str, About]) 
         yield _confusion(choice)
         if not choice.result.predictions.correct.all():
             names = abouts[dataset].test_names if dataset in abouts else []
-            yield _mistakes(choice, read_data(study.data(dataset)).test.images, names)
+            yield _mistakes(choice, tested_images(study.data(dataset)), names)
 
 
 def _whose(choice: Choice) -> str:
     why = "the run to export" if choice.chosen else "the first run, since none could be chosen on validation data"
-    return f"For {choice.result.run}: {why}."
+    return f"For {choice.run}: {why}." + " Its seed's other folds are included." * bool(choice.result.folds)
 
 
 def _confusion(choice: Choice) -> Chart:

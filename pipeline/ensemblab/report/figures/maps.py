@@ -45,7 +45,7 @@ def _maps(arm: Arm) -> Chart:
     axes.tick_params(length=0, labeltop=True, labelbottom=False)
     axes.grid(False)
     caption = (
-        f"For the true class, from {arm.results[0].run} (M = {len(heads)}). Each map is scaled to its own range, and "
+        f"For the true class, from {run.record.job.name} (M = {len(heads)}). Each map is scaled to its own range, and "
         "brighter is stronger. As in the INE paper's Fig. 5."
     )
     name, title = f"maps.{arm.setting.dataset}.{arm.setting.model}", f"Class activation maps: {arm.setting.label}"

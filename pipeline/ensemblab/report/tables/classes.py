@@ -36,7 +36,7 @@ def export_table(findings: Findings) -> Table:
         entries = [BLANK, BLANK, none, *[BLANK] * len(metrics)]
         if choice.chosen:
             scores = [number(getattr(result, metric), ".2f", arm) for metric in metrics]
-            entries = [words(arm.setting.model_label), words(arm.label), words(result.run, arm), *scores]
+            entries = [words(arm.setting.model_label), words(arm.label), words(choice.run, arm), *scores]
         rows.append(TableRow([words(arm.setting.dataset_label, arm), *entries]))
     texts = [Column(title, numeric=False) for title in ("Data set", "Model", "Method", "Run")]
     return Table(

@@ -23,6 +23,8 @@ from ensemblab.report.tables.model import (
 
 def published_tables(findings: Findings) -> Iterator[Table]:
     """Each is empty unless the study has a paper's own data set and network at full size."""
+    if findings.plan.folds:  # the papers' figures are for the published test sets
+        return
     yield _accuracy(findings)
     yield _time(findings)
     yield _ste(findings)
