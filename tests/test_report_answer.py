@@ -74,6 +74,18 @@ def test_a_clear_gain_is_claimed_with_its_counts_and_never_with_its_clock(tmp_pa
     assert (again.points, again.closing, again.advice) == (found.points, found.closing, found.advice)
 
 
+def test_advice_to_keep_plain_training_says_how_the_runner_up_on_validation_data_fared(tmp_path):
+    study, plan = finished_study(tmp_path, params(skip=["ine_plus", "fge"]), images=240)
+    for arm, val, test in (("sgd", 10, 24), ("swa", 20, 30), ("ine-plain", 30, 20)):
+        for seed in (1, 2, 3):
+            answering(study, f"toy/cnn/{arm}/seed{seed}", wrong_on(range(val)), splits=["val"])
+            answering(study, f"toy/cnn/{arm}/seed{seed}", wrong_on(range(test)))
+    [advice] = answer(analyse(study, plan)).advice
+    assert advice.command == "ensemblab export toy/cnn/sgd/seed1 model"
+    assert advice.grounds.startswith("That is plain training. The best other method on validation data, SWA, with")
+    assert "is at \N{MINUS SIGN}2.50 points (95% interval on new images" in advice.grounds
+
+
 def test_costs_that_differ_are_given_as_ratios_of_counts(tmp_path):
     raw = params(ste={"datasets": ["toy"], "models": ["lenet"], "members": 4})
     points = answer(analyse(*finished_study(tmp_path, raw, images=30))).points

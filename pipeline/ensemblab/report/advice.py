@@ -38,7 +38,14 @@ def advise(findings: Findings) -> Iterator[Advice]:
             f"data. {whose} {SCORES[score]} is {getattr(result, score):.2f}%.",
             shlex.join(["ensemblab", "export", choice.run, folder]),
             _warnings(doubts[result.run]),
-            " ".join([*_gain(findings, choice), *_over_cheap(findings, choice), *_uneven(findings, choice)]),
+            " ".join(
+                [
+                    *_gain(findings, choice),
+                    *_runner_up(findings, choice),
+                    *_over_cheap(findings, choice),
+                    *_uneven(findings, choice),
+                ]
+            ),
         )
     if without := [c.arm.setting.dataset_label for c in findings.choices if not c.arm.has("val_accuracy")]:
         yield Advice(f"There is no validation data for {joined(without)}, so no run is named for export.")
@@ -55,6 +62,17 @@ def _gain(findings: Findings, choice: Choice) -> Iterator[str]:
                 f"Against {spoken(comparison.baseline)}, with {cost([comparison])}, {choice.arm.label} is at "
                 f"{gap(comparison)}: {conclusion_words(comparison)}."
             )
+
+
+def _runner_up(findings: Findings, choice: Choice) -> Iterator[str]:
+    """Where plain training itself is the choice, what passing over the others may cost."""
+    rivals = [c for c in findings.scored if c.baseline is choice.arm and c.arm.trained]
+    if rivals and is_plain_training(choice.arm):
+        best = max(rivals, key=lambda rival: rival.arm.spread(f"val_{findings.plan.score}").mean)
+        yield (
+            f"That is plain training. The best other method on validation data, {best.arm.label}, with {cost([best])}, "
+            f"is at {gap(best)}: {conclusion_words(best)}."
+        )
 
 
 def _over_cheap(findings: Findings, choice: Choice) -> Iterator[str]:
