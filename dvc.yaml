@@ -5,6 +5,7 @@
 #                             ├─> ste ──────────────────────────────────────────┤
 #                             └─> transfer ─> ine_l2sp ─────────────────────────┘
 #
+# With tuning, `tune` and `tune_student` come between the data and `choose`, which every job waits for.
 # A job depends on its key, its data and its teacher's weights. The key has the revisions of the code that it uses.
 
 vars:  # merged with params.yaml, which may therefore leave these out
@@ -26,8 +27,15 @@ stages:
     outs:  # named singly and kept, or DVC would delete a user's images in plan/ before the stage could refuse them
       - plan/plan.json
       - plan/data: {persist: true}
-      - plan/jobs: {persist: true}
+      - tuning/.keys: {persist: true}
       - stages/grids.json: {cache: false, persist: true}
+
+  expand:  # runs the stages that a new plan has added since DVC read this file. Being second here, it runs second
+    cmd: python -m stages.expand
+    deps:
+      - stages/grids.json
+    outs:
+      - runs/.expanded: {persist: true}
 
   download:
     foreach: ${datasets}
@@ -71,6 +79,36 @@ stages:
       outs:
         - data/${key}/arrays
         - data/${key}/about
+
+  tune:  # a trial of an arm's settings, scored on validation images
+    foreach: ${grids.tune}
+    do:
+      cmd: python -m stages.train ${item.run}
+      deps:
+        - tuning/.keys/${item.run}.json
+        - data/${item.dataset}/arrays
+      outs:
+        - tuning/${item.run}
+
+  tune_student:  # a teacher, after its own arm's trials, and then its students' trials
+    foreach: ${grids.tune_student}
+    do:
+      cmd: python -m stages.train ${item.run}
+      deps:
+        - tuning/.keys/${item.run}.json
+        - data/${item.dataset}/arrays
+        - tuning/${item.after}
+      outs:
+        - tuning/${item.run}
+
+  choose:  # writes each job's key, with its arm's best settings
+    cmd: python -m stages.choose
+    deps:
+      - plan/plan.json
+      - tuning
+    outs:
+      - plan/chosen.json
+      - plan/jobs: {persist: true}
 
   train:  # the arms of `compare`, and its students' teachers
     foreach: ${grids.train}
@@ -199,13 +237,6 @@ stages:
     outs:
       - runs/${item.dataset}/${item.model}/ine_l2sp-${item.variant}/seed${item.seed}
 
-  expand:  # runs the stages that a new plan has added since DVC read this file
-    cmd: python -m stages.expand
-    deps:
-      - stages/grids.json
-    outs:
-      - runs/.expanded: {persist: true}
-
   teacher:  # only a target: `dvc repro teacher` trains `baseline` and `sgd_teacher`
     matrix:
       dataset: ${grids.ine.datasets}
@@ -232,6 +263,7 @@ stages:
     cmd: python -m stages.report
     deps:
       - plan/plan.json
+      - plan/chosen.json
       - data
       - runs
       - evaluation
@@ -239,6 +271,7 @@ stages:
     outs:
       - reports/index.html
       - reports/runs.csv: {cache: false}
+      - reports/tuning.csv: {cache: false}
       - reports/tables: {cache: false}
       - reports/figures: {cache: false}
       - reports/curves: {cache: false}

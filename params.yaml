@@ -83,4 +83,8 @@ evaluate:                 # scores the finished runs again, and retrains nothing
   shift: false            # true adds corrupted test images, at five severities
   ood: []                 # data sets whose images the models should find unfamiliar
 
+tuning:
+  trials: 0               # for each arm of every section, on validation images; 0 takes the settings as written
+  share: 1.0              # of the budget, for each trial
+
 overrides: []             # such as {dataset: fashion, model: cnn, lr: 0.05, ine: {heads: 4}}

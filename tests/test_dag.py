@@ -74,7 +74,7 @@ def test_a_second_repro_runs_nothing_and_dvc_shows_the_metrics(study):
 def test_dvc_has_a_stage_for_each_job_of_every_section(copied):
     study, plan = copied
     stages = set(run(study, "dvc", "stage", "list", "--name-only").stdout.split())
-    others = {"plan", "link@toy", "ingest@toy", "expand", "teacher@toy-cnn-1", "evaluate", "report"}
+    others = {"plan", "link@toy", "ingest@toy", "expand", "choose", "teacher@toy-cnn-1", "evaluate", "report"}
     assert stages - others == {job.stage for job in plan.jobs}
 
 

@@ -39,6 +39,14 @@ class Study:
         return self.root / "plan"
 
     @property
+    def trial_keys(self) -> Path:
+        return self.root / "tuning" / ".keys"
+
+    @property
+    def choices(self) -> Path:
+        return self.plan / "chosen.json"
+
+    @property
     def networks(self) -> Path:
         return self.root / "networks"
 
@@ -76,10 +84,15 @@ class Study:
         return self.plan / "data" / f"{dataset}.json"
 
     def job_spec(self, name: str) -> Path:
-        return self.plan / "jobs" / f"{name}.json"
+        return (self.trial_keys if _is_trial(name) else self.plan / "jobs") / f"{name}.json"
 
     def data(self, dataset: str) -> Path:
         return self.root / "data" / dataset
 
     def run(self, name: str) -> Path:
-        return self.root / "runs" / name
+        return self.root / ("tuning" if _is_trial(name) else "runs") / name
+
+
+def _is_trial(name: str) -> bool:
+    """A job's name ends in seedN, or for one of tuning's in trialN."""
+    return name.count("/") == 3 and name.rpartition("/")[2].startswith("trial")

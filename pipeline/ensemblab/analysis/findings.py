@@ -12,6 +12,7 @@ from ensemblab.analysis.folds import join_folds
 from ensemblab.analysis.metrics import Labels
 from ensemblab.analysis.results import Result, collect_results
 from ensemblab.analysis.sampling import read_groups
+from ensemblab.analysis.tuning import TunedArm, tuned_arms
 from ensemblab.config.folds import whole_model
 from ensemblab.config.specs import Plan
 from ensemblab.results.folder import Run
@@ -35,6 +36,7 @@ class Findings:
     choices: list[Choice]
     groups: dict[str, Labels] = field(default_factory=dict)
     diverged: list[Arm] = field(default_factory=list)
+    tuning: list[TunedArm] = field(default_factory=list)
 
     @cached_property
     def scored(self) -> list[Comparison]:
@@ -69,6 +71,7 @@ def analyse(study: Study, plan: Plan) -> Findings:
     arms = [arm for arm in gather_arms(plan, join_folds(results)) if all(arm.name != lost.name for lost in diverged)]
     histories = {name: run.history() for name, run in runs.items()}
     groups = read_groups(study, plan)
+    comparisons, tuning = compare(arms, groups=groups), tuned_arms(study, plan, [*arms, *diverged])
     return Findings(
-        plan, runs, histories, results, arms, compare(arms, groups=groups), choose(arms, plan.score), groups, diverged
+        plan, runs, histories, results, arms, comparisons, choose(arms, plan.score), groups, diverged, tuning
     )

@@ -13,6 +13,7 @@ SILENT_CALLS = {"print", "warn"}
 SILENT_FIELDS = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx", "msg"}
 # What a method declares reaches its numbers through the spec, if at all. So do the values of settings.
 DECLARATIONS = {"id", "label", "baselines", "capturable", "starts_from", "recipe_defaults", "search", "can_teach"}
+DECLARATIONS |= {"rate_settings", "tuned"}
 SPECS = {"Settings", "Job", "Recipe", "Network", "Teacher"}
 JOB_NAMES = {"name", "stage", "__getattr__", "model_copy", "_from_format_1"}
 

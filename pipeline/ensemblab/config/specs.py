@@ -14,10 +14,12 @@ from ensemblab.config import format1
 from ensemblab.config.evaluation import Evaluate
 from ensemblab.config.methods import METHODS, MethodInfo, run_name, stage_name
 from ensemblab.config.pixels import Fit, Intensity
+from ensemblab.config.search import Space
 from ensemblab.config.settings import Network, Precision, Recipe, Settings
 
 __getattr__ = moved.names(Averaging="config.format1.Averaging")
 OWN = "methods."  # how a job's `code` starts if its class is in the study's methods/
+TUTOR = ".teacher"  # how the folder ends of the run that students' trials start from
 Score = Literal["accuracy", "balanced_accuracy"]
 
 
@@ -60,6 +62,7 @@ class Job(Settings):
     """One training run, by the class that `code` names. `recipe.epochs` are its own, after its teacher's.
 
     `arm` is its name under `compare`. In the papers' sections that is empty, and `method` names the arm.
+    A job of tuning has a `trial_name`. It never sees the test split.
     """
 
     method: str
@@ -76,17 +79,28 @@ class Job(Settings):
     deterministic: bool = False
     teacher: Teacher | None = None
     settings: dict[str, JsonValue] = Field(default_factory=dict)
+    trial_name: str | None = None
     revisions: dict[str, str] = Field(default_factory=lambda: {"loop": "1", "network": "1", "method": "1"})
 
     @property
     def name(self) -> str:
+        if self.trial_name:
+            return self.trial_name
         if self.arm:
             return f"{self.dataset}/{self.model}/{self.arm}/seed{self.seed}"
         return run_name(self.dataset, self.model, self.method, self.variant, self.seed)
 
     @property
+    def folder(self) -> str:
+        """What an arm's seeds have in common: DATASET/MODEL/ARM."""
+        return self.name.rpartition("/")[0]
+
+    @property
     def stage(self) -> str:
         """The job's name in DVC: its group, then its matrix values."""
+        if self.trial_name:
+            waits = self.teacher or self.folder.endswith(TUTOR)
+            return f"{'tune_student' if waits else 'tune'}@{self.trial_name.replace('/', '.')}"
         if self.arm:
             return f"{'student' if self.teacher else 'train'}@{self.dataset}-{self.model}-{self.arm}-{self.seed}"
         return stage_name(self.dataset, self.model, self.method, self.variant, self.seed)
@@ -117,6 +131,21 @@ class Trial(Settings):
     epochs: int = Field(5, ge=2)
     images: int = Field(256, ge=16)
 
+    def cap(self, budget: int) -> int:
+        return min(budget, self.epochs)
+
+
+class Search(Settings):
+    """One arm's trials, with the values that each tries. `heirs` take the best: the arm, and teachers that are its
+    shorter runs. Both are named by their folders.
+    """
+
+    arm: str
+    heirs: list[str]
+    space: dict[str, Space]
+    points: list[dict[str, JsonValue]]
+    trials: list[Job]
+
 
 class Plan(Settings):
     """The whole study. `jobs` are trained; `skipped` are in DVC's grids but left out by `skip`.
@@ -139,6 +168,18 @@ class Plan(Settings):
     arms: dict[str, MethodInfo] = Field(default_factory=dict)
     evaluate: Evaluate = Evaluate()
     rate_keys: dict[str, str] = Field(default_factory=dict)  # where in params.yaml each arm's rate is set
+    searches: list[Search] = Field(default_factory=list)
+    tutors: list[Job] = Field(default_factory=list)  # the teachers of students' trials, with their settings as written
+    tuning_share: float = 1.0  # of the budget, for each trial
+
+    @property
+    def trials(self) -> list[Job]:
+        """All of tuning's jobs, in an order that they can run in."""
+        tried = [job for search in self.searches for job in search.trials]
+        return [*(job for job in tried if not job.teacher), *self.tutors, *(job for job in tried if job.teacher)]
+
+    def search_for(self, job: Job) -> Search | None:
+        return next((search for search in self.searches if job.folder.removesuffix(TUTOR) in search.heirs), None)
 
     @property
     def evaluates(self) -> bool:

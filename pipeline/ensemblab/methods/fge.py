@@ -26,6 +26,7 @@ class Fge(Method):
     label = "FGE"
     starts_from = "plain"
     search = {"lr_min_factor": Range(0.1, 10.0, log=True)}
+    rate_settings = ("lr_min",)
 
     class Settings(Method.Settings):
         cycle: Annotated[int, Field(ge=2, le=100_000, multiple_of=2)] = 2

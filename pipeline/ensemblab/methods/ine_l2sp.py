@@ -35,7 +35,8 @@ class IneL2Sp(Ine):
 
     def finish(self) -> Delivery:
         delivery = super().finish()
-        delivery.arrays |= self._activation_maps()
+        if "test" in self.bench.scored:
+            delivery.arrays |= self._activation_maps()
         return delivery
 
     @torch.no_grad()

@@ -22,6 +22,7 @@ class Swa(Method):
     id = "swa"
     label = "SWA"
     search = {"swa_lr_factor": Range(0.1, 2.0, log=True)}
+    rate_settings = ("swa_lr",)
 
     class Settings(Method.Settings):
         start: Epochs | Literal["auto"] = "auto"

@@ -1,6 +1,7 @@
 """An arm: a method with its settings and recipe, on one data set and model. Every section resolves to these."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from ensemblab.config.catalog import TIMM
@@ -17,7 +18,8 @@ class ArmPlan:
     """`identity` has the job's `method`, and its `variant` or `arm`. `teacher.run` lacks its seed.
 
     For messages, `where` is the key under which its settings are written, and `rate_key` that of its rate.
-    `faults` are about its budget.
+    `faults` are about its budget. A teacher takes the tuning of its `tutor`, the arm whose shorter run it is.
+    `pinned` settings define the arm, and are not tuned.
     """
 
     info: MethodInfo
@@ -30,7 +32,13 @@ class ArmPlan:
     where: str
     rate_key: str
     skipped: bool = False
+    tutor: str | None = None
+    pinned: frozenset[str] = frozenset()
     faults: list[str] = field(default_factory=list)
+
+    @cached_property
+    def folder(self) -> str:
+        return self.job(0).folder
 
     def key(self, setting: str) -> str:
         return f"{self.where}.{setting}" if setting else self.where

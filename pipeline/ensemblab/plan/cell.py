@@ -97,7 +97,7 @@ def resolve(params: Params, dataset: str, model: str) -> Cell:
         swa, fge = overlay(swa, override.swa), overlay(fge, override.fge)
         ine, ste = overlay(ine, override.ine), overlay(ste, override.ste)
         transfer = overlay(transfer, override.transfer)
-    budget = min(settings.epochs, params.trial.epochs) if params.trial else settings.epochs
+    budget = params.trial.cap(settings.epochs) if params.trial else settings.epochs
     if budget < settings.epochs:
         fge = fge.model_copy(update={"cycle": 2})
     return Cell(dataset, model, budget, settings, swa, fge, ine, ste, transfer, overrides)

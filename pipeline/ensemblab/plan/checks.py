@@ -10,12 +10,13 @@ from ensemblab.config.catalog import ARCHITECTURES, SOURCES, TIMM
 from ensemblab.config.methods import FAMILIES, METHODS, PLAIN
 from ensemblab.config.outputs import MOVE_OUT, StageFolders
 from ensemblab.config.settings import Network
-from ensemblab.plan import compare, evaluation, papers
+from ensemblab.errors import UserError
+from ensemblab.plan import compare, evaluation, papers, searches
 from ensemblab.plan.arms import ArmPlan
 from ensemblab.plan.cell import Cell, narrow, resolve
 from ensemblab.plan.faults import unknown
 from ensemblab.plan.params import Params
-from ensemblab.plan.planner import planned_arms
+from ensemblab.plan.planner import planned_arms, shortened_arms
 from ensemblab.study import Study
 
 MAX_JOBS = 5_000
@@ -29,9 +30,8 @@ def problems(params: Params, study: Study, budget_unknown: bool = False) -> list
 
     `budget_unknown` says that a default may stand in for a refused budget, so schedules are not checked.
     """
-    if (
-        jobs := (papers.arm_count(params) + compare.arm_count(params)) * len(params.seeds) * (params.folds or 1)
-    ) > MAX_JOBS:
+    runs = (len(params.seeds) + params.tuning.trials) * (params.folds or 1)
+    if (jobs := (papers.arm_count(params) + compare.arm_count(params)) * runs) > MAX_JOBS:
         return [f"seeds: with these data sets, models and arms the plan has {jobs:,} jobs; the limit is {MAX_JOBS:,}"]
     found = [*_names(params), *_references(params), *_paths(params, study), *evaluation.problems(params)]
     for section in SECTIONS:
@@ -48,7 +48,21 @@ def problems(params: Params, study: Study, budget_unknown: bool = False) -> list
     found += _clashes(arms)
     for arm in arms:
         found += _refusals(arm, params, budget_unknown)
+    if params.tuning.trials and not found and not budget_unknown:
+        found += _tuning(params, study)
     return list(dict.fromkeys(found))
+
+
+def _tuning(params: Params, study: Study) -> Iterator[str]:
+    short = shortened_arms(params, study)
+    if faults := [fault for arm in short for fault in _refusals(arm, params, False)]:
+        yield from (f"tuning.share: with that much of the budget, {fault}" for fault in faults)
+        return
+    try:
+        for arm in searches.trial_arms(short, params):
+            yield from _refusals(arm, params, False)
+    except UserError as error:
+        yield from str(error).splitlines()
 
 
 def _refusals(arm: ArmPlan, params: Params, budget_unknown: bool) -> Iterator[str]:

@@ -167,11 +167,12 @@ def arms(params: Params, study: Study) -> Iterator[ArmPlan]:
             if isinstance(each.entry, StudentEntry):
                 budget, tutor = arm.recipe.epochs, _teacher(each, params, study)
                 switch = teacher_epochs(each.entry.alpha, budget)
+                folder = f"{dataset}/{model}/{tutor.name}"
                 tutor = replace(tutor, name=f"{tutor.name}-teacher{switch}", entry=_named(tutor))
                 if tutor.name not in teachers:
                     teachers.add(tutor.name)
                     info = MethodInfo(tutor.name, "Teacher", family, compared=False)
-                    yield _lasting(_arm(tutor, cell, params, info), switch)
+                    yield replace(_lasting(_arm(tutor, cell, params, info), switch), tutor=folder)
                 arm = replace(
                     _lasting(arm, max(1, budget - switch)),
                     info=replace(arm.info, stage="student", teacher=tutor.name),
@@ -219,4 +220,4 @@ def _arm(each: Contender, cell: Cell, params: Params, info: MethodInfo) -> ArmPl
         rate_key=f"{each.where}.lr" if "lr" in each.entry.model_fields_set else cell.written_at("lr"),
         faults=[f"{each.where}.nesterov: needs a momentum above 0"] * (recipe.nesterov and not recipe.momentum),
     )
-    return _lasting(arm, min(recipe.epochs, params.trial.epochs)) if params.trial else arm
+    return _lasting(arm, params.trial.cap(recipe.epochs)) if params.trial else arm

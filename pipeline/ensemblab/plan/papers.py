@@ -76,6 +76,8 @@ def _arm(info: MethodInfo, cell: Cell, name: str, variant: Variant) -> ArmPlan:
         teacher=Teacher(run=run, weights="final", epochs=switch) if info.teacher else None,
         where=f"{family}.variants.{name}" if name else family,
         rate_key=rate_key,
+        tutor=f"{cell.dataset}/{cell.model}/{rated}" if rated != info.id else None,
+        pinned=frozenset(variant.model_fields_set),
         faults=too_short(cell.budget, cell.written_at("epochs")) if info.teacher else [],
     )
 

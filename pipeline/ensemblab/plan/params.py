@@ -1,12 +1,15 @@
 """The schema of params.yaml. docs/parameters.md explains each key, and a test keeps the two in step."""
 
+import math
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import ConfigDict, Field, PlainValidator, field_validator
+from pydantic_core import PydanticCustomError
 
 from ensemblab import moved
 from ensemblab.config.evaluation import Evaluate
 from ensemblab.config.pixels import Fit, Intensity
+from ensemblab.config.search import Range, Space
 from ensemblab.config.settings import (
     Epochs,
     Network,
@@ -155,6 +158,27 @@ class Override(Network, Recipe):
     transfer: TransferSettings = TransferSettings()
 
 
+def _space(written: object) -> Space | None:
+    """None for `pinned`."""
+    if written == "pinned" or (isinstance(written, list) and written):
+        return written if isinstance(written, list) else None
+    ends = written if isinstance(written, dict) else {}
+    numbers = all(type(ends.get(end)) in (int, float) and math.isfinite(ends[end]) for end in ("low", "high"))
+    if not numbers or ends.keys() - {"low", "high", "log"} or not isinstance(ends.get("log", False), bool):
+        raise PydanticCustomError("range", "should be {low: A, high: B, log: true}, a list of values, or `pinned`")
+    if ends["low"] >= ends["high"] or (ends.get("log") and ends["low"] <= 0):
+        raise PydanticCustomError("range", "`low` should be below `high`, and with `log` above 0")
+    return Range(**ends)
+
+
+class Tuning(Settings):
+    """`ranges` has, for an arm, a method or `all`, what to search in place of a setting's own range."""
+
+    trials: Annotated[int, Field(ge=0, le=256)] = 0
+    share: Annotated[float, Field(gt=0, le=1)] = 1.0
+    ranges: dict[str, dict[str, Annotated[Space | None, PlainValidator(_space)]]] = Field(default_factory=dict)
+
+
 class Params(Settings):
     title: Annotated[str, Field(min_length=1, max_length=200)] = "ensemblab study"
     seeds: Annotated[list[Seed], Field(min_length=1)]
@@ -174,6 +198,7 @@ class Params(Settings):
     transfer: TransferSection = TransferSection()
     compare: Compare = Compare()
     evaluate: Evaluate = Evaluate()
+    tuning: Tuning = Tuning()
     overrides: Annotated[list[Override], Field(max_length=1000)] = Field(default_factory=list)
 
     @field_validator("trial", mode="before")

@@ -1,6 +1,6 @@
 """From valid parameters to the plan: a job for each arm and seed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 
 from ensemblab.config.catalog import ARCHITECTURES, SOURCES
@@ -8,8 +8,8 @@ from ensemblab.config.folds import fold_models, whole_model
 from ensemblab.config.methods import FAMILIES
 from ensemblab.config.numerics import Numerics
 from ensemblab.config.own_networks import network_hash
-from ensemblab.config.specs import DataSpec, Job, Plan
-from ensemblab.plan import compare, evaluation, papers
+from ensemblab.config.specs import DataSpec, Job, Plan, Trial
+from ensemblab.plan import compare, evaluation, papers, searches
 from ensemblab.plan.arms import ArmPlan
 from ensemblab.plan.cell import narrow
 from ensemblab.plan.params import Dataset, OwnDataset, Params
@@ -20,11 +20,30 @@ def planned_arms(params: Params, study: Study) -> list[ArmPlan]:
     return [*papers.arms(params), *compare.arms(params, study)]
 
 
+class _Shortened(Trial):
+    share: float
+
+    def cap(self, budget: int) -> int:
+        budget = super().cap(budget)
+        return min(budget, max(2, int(self.share * budget + 0.5)))
+
+
+def shortened_arms(params: Params, study: Study) -> list[ArmPlan]:
+    """The arms as tuning tries them, at its share of the budget. Schedules shrink with it."""
+    if not params.tuning.trials:
+        return []
+    caps = _Shortened(epochs=params.trial.epochs if params.trial else 100_000, share=params.tuning.share)
+    return [arm for arm in planned_arms(params.model_copy(update={"trial": caps}), study) if not arm.skipped]
+
+
 def make_plan(params: Params, study: Study) -> Plan:
     """`params` must have passed `load.parse_params`."""
     params = _by_fold(params)
     arms = planned_arms(params, study)
-    jobs = list(_jobs(arms, params, study))
+    job_of = _job_maker(params, study)
+    jobs = list(_jobs(arms, params.seeds, job_of))
+    found, tutors = searches.lay_out(arms, shortened_arms(params, study), params, job_of)
+    tuned = {heir: f"tuning.ranges.{s.arm.rpartition('/')[2]}.lr" for s in found if "lr" in s.space for heir in s.heirs}
     datasets: dict[str, Dataset | OwnDataset] = {**params.datasets, **params.own_datasets}
     limit = params.trial.images if params.trial else None
     return Plan(
@@ -37,13 +56,16 @@ def make_plan(params: Params, study: Study) -> Plan:
         methods=papers.wanted_methods(params),
         arms={arm.identity["arm"]: arm.info for arm in arms if "arm" in arm.identity} | compare.ensemble(params),
         labels=_labels(params, [job for _, job in jobs]),
-        rate_keys={job.name.rpartition("/")[0]: arm.rate_key for arm, job in jobs if not arm.skipped},
         datasets=[
             narrow(dataset, DataSpec, name=name, limit=limit, folds=params.folds, **evaluation.storage(params, name))
             for name, dataset in datasets.items()
         ],
+        rate_keys={job.folder: tuned.get(job.folder, arm.rate_key) for arm, job in jobs if not arm.skipped},
         jobs=[job for arm, job in jobs if not arm.skipped],
         skipped=[job for arm, job in jobs if arm.skipped],
+        searches=found,
+        tutors=tutors,
+        tuning_share=params.tuning.share,
     )
 
 
@@ -56,16 +78,27 @@ def _by_fold(params: Params) -> Params:
     return params.model_copy(update=grids)
 
 
-def _jobs(arms: list[ArmPlan], params: Params, study: Study) -> Iterator[tuple[ArmPlan, Job]]:
+def _job_maker(params: Params, study: Study) -> Callable[[ArmPlan, int], Job]:
+    numerics, digests = Numerics.cached(study), dict[str, str | None]()
+
+    def job_of(arm: ArmPlan, seed: int) -> Job:
+        if (network := arm.network.model_dump_json()) not in digests:
+            digests[network] = network_hash(arm.network, study.networks)
+        job = arm.job(
+            seed, network_hash=digests[network], precision=params.precision, deterministic=params.deterministic
+        )
+        return job.model_copy(update={"revisions": numerics.of(job)})
+
+    return job_of
+
+
+def _jobs(
+    arms: list[ArmPlan], seeds: list[int], job_of: Callable[[ArmPlan, int], Job]
+) -> Iterator[tuple[ArmPlan, Job]]:
     """A seed at a time within each section and cell, teachers before their students."""
-    numerics = Numerics.cached(study)
     for _, group in groupby(arms, lambda arm: (arm.info.family, arm.cell.dataset, arm.cell.model)):
         together = list(group)
-        digest = network_hash(together[0].network, study.networks)
-        for seed in params.seeds:
-            for arm in together:
-                job = arm.job(seed, network_hash=digest, precision=params.precision, deterministic=params.deterministic)
-                yield arm, job.model_copy(update={"revisions": numerics.of(job)})
+        yield from ((arm, job_of(arm, seed)) for seed in seeds for arm in together)
 
 
 def _labels(params: Params, jobs: list[Job]) -> dict[str, str]:

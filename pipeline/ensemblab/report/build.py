@@ -10,6 +10,7 @@ from pathlib import Path
 from ensemblab.analysis.doubts import find_doubts
 from ensemblab.analysis.findings import Findings, analyse
 from ensemblab.analysis.results import as_frame, diverged_rows
+from ensemblab.analysis.tuning import trials_frame
 from ensemblab.config.specs import Plan
 from ensemblab.report.dvc_files import write_curves, write_metrics, write_summary
 from ensemblab.report.figures.activations import activation_charts
@@ -19,6 +20,7 @@ from ensemblab.report.figures.evidence import forest_charts, reliability_charts
 from ensemblab.report.figures.heads import head_charts
 from ensemblab.report.figures.maps import map_charts
 from ensemblab.report.figures.training import training_charts
+from ensemblab.report.figures.tuning import tuning_charts
 from ensemblab.report.names import glossary
 from ensemblab.report.notes import Caveats, find_caveats
 from ensemblab.report.page import Picture, render_page
@@ -29,6 +31,7 @@ from ensemblab.report.tables.differences import conclusion_table, difference_tab
 from ensemblab.report.tables.formats import write_table
 from ensemblab.report.tables.model import Table
 from ensemblab.report.tables.published import published_tables
+from ensemblab.report.tables.tuning import tuning_table
 from ensemblab.report.tables.uncertainty import uncertainty_tables
 from ensemblab.report.wording import tuning_note
 from ensemblab.study import Study
@@ -59,6 +62,7 @@ def _write(study: Study, findings: Findings, folder: Path) -> None:
         (folder / name).mkdir(parents=True)
     rows = as_frame(findings.results, diverged_rows(findings.plan, findings.runs))
     rows.to_csv(folder / "runs.csv", index=False, lineterminator="\n")
+    trials_frame(findings.tuning).to_csv(folder / "tuning.csv", index=False, lineterminator="\n")
     write_summary(findings, folder / "summary.json")
     write_metrics(findings, folder / "metrics")
     write_curves(findings, folder / "curves")
@@ -85,6 +89,7 @@ def _contents(study: Study, findings: Findings, caveats: Caveats) -> dict[str, I
             difference_tables(findings),
         ),
         "Beside the papers": published_tables(findings),
+        "Tuning": chain([tuning_table(findings)], tuning_charts(findings)),
         "Cost": cost_tables(findings),
         "Training": chain(
             training_charts(findings), head_charts(findings), activation_charts(findings), map_charts(findings)

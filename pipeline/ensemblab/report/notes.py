@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from ensemblab.analysis.arms import Arm, grouped
 from ensemblab.analysis.doubts import Doubt
 from ensemblab.analysis.findings import Findings
+from ensemblab.analysis.tuning import TunedArm
 from ensemblab.config.specs import Plan
 from ensemblab.data.about import About, about_file, read_about
 from ensemblab.results.divergence import account
@@ -28,6 +29,7 @@ class Caveats:
     experiment: str = ""
     doubts: Mapping[str, Sequence[Doubt]] = field(default_factory=dict)
     diverged: Sequence[Arm] = ()
+    tuning: Sequence[TunedArm] = ()
 
     def notes(self, arms: Sequence[Arm], timed: bool = False) -> list[str]:
         runs = {run.record.job.name: run for arm in arms for result in arm.results for run in result.runs}
@@ -47,6 +49,12 @@ class Caveats:
             notes.append(
                 f"The source code has changed since {len(changed)} of these {len(runs)} runs trained "
                 f"({', '.join(changed[:3])}{', ...' * (len(changed) > 3)}). Run dvc repro to train them again."
+            )
+        if edges := [each for each in self.tuning if each.arm in arms and each.edges]:
+            named = "; ".join(dict.fromkeys(f"{each.label} ({', '.join(each.edges)})" for each in edges))
+            notes.append(
+                f"The best trial is at the edge of what was tried, so a better one may lie beyond: {named}. "
+                "Raise tuning.trials, or move the range in tuning.ranges."
             )
         results = [result.run for arm in arms for result in arm.results]
         doubts = (doubt for run in results for doubt in self.doubts.get(run, ()))
@@ -100,7 +108,7 @@ def find_caveats(study: Study, findings: Findings) -> Caveats:
     abouts = {name: read_about(folder) for name, folder in folders.items() if about_file(folder).is_file()}
     planned = {job.name: job.revisions for job in findings.plan.jobs}
     outdated = frozenset(name for name, run in findings.runs.items() if run.record.job.revisions != planned[name])
-    return Caveats(findings.plan, abouts, outdated, diverged=findings.diverged)
+    return Caveats(findings.plan, abouts, outdated, diverged=findings.diverged, tuning=findings.tuning)
 
 
 def machine(run: Run) -> str:

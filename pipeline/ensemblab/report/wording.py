@@ -19,7 +19,21 @@ _COUNTS = {
 
 def tuning_note(plan: Plan) -> str:
     """What stands beside every verdict, about how the arms' settings were chosen."""
-    return "Not tuned: each method ran with its settings as written, so a gap may only mean that they suit one better."
+    if not plan.searches:
+        return (
+            "Not tuned: each method ran with its settings as written, so a gap may only mean that they suit one better."
+        )
+    counts = sorted({len(search.trials) for search in plan.searches})
+    span = " to ".join(dict.fromkeys(map(str, (counts[0], counts[-1]))))
+    note = f"Tuned on validation images: {span} trial{'s' * (counts[-1] > 1)} for each method, on {trial_budget(plan)}."
+    left = dict.fromkeys(
+        plan.info(job).label for job in plan.jobs if plan.info(job).compared and not plan.search_for(job)
+    )
+    return note + (f" {joined(left)} had no trials." if left else "")
+
+
+def trial_budget(plan: Plan) -> str:
+    return "the whole budget" if plan.tuning_share == 1 else f"{plan.tuning_share:.0%} of the budget"
 
 
 def verdict_words(difference: Difference) -> str:

@@ -29,6 +29,13 @@ def hold(study: Study, key: str, run: str, stage: str) -> None:
         path.write_bytes(Receipt(root=study.root, stage=stage).model_dump_json().encode())
 
 
+def keep(study: Study, key: str, run: str) -> None:
+    """As `hold`, but until the same run is kept under another key."""
+    for earlier in kept_folder(study, key).parent.glob(f"{key.rpartition('.')[0]}.*"):
+        shutil.rmtree(earlier, ignore_errors=True)
+    shutil.copytree(study.run(run), kept_folder(study, key), copy_function=_link_or_copy, dirs_exist_ok=True)
+
+
 def kept_folder(study: Study, key: str) -> Path:
     """Where an upgrade leaves links to a run in DVC's cache, which DVC knows only by its earlier stage."""
     return study.state / "kept" / key

@@ -61,7 +61,7 @@ def sharing_of(study: Study) -> tuple[Sharing, list[str]]:
 
 def spared_stages(study: Study, jobs: Sequence[Job], specs: dict[Path, bytes]) -> set[str]:
     """No command looks into the run cache, so only what is up to date counts."""
-    reads = _graph(study)
+    reads = {name: sources - {"choose"} for name, sources in _graph(study).items()}  # its keys are in `specs` too
     edited = {path for path, text in specs.items() if not path.exists() or path.read_bytes() != text}
     changed = {job.stage for job in jobs if edited & {study.job_spec(job.name), study.data_spec(job.dataset)}}
     changed |= _status(study).keys() - {"plan"}  # what the plan will change is in `specs`

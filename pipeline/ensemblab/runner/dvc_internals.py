@@ -201,7 +201,7 @@ def spared_stages(study: Study, jobs: Sequence[Job], specs: dict[Path, bytes]) -
             needed.update(stages[stage] if stage in needed else ())
         settled = set()
         for stage in stages:
-            if stage not in needed or not stage.cmd or stage.addressing == "plan":
+            if stage not in needed or not stage.cmd or stage.addressing in ("plan", "choose"):
                 continue
             if not any(out.use_cache for out in stage.outs):  # such as `link`: it will write what it wrote before
                 outputs |= {Path(out.fs_path): out for out in stage.outs if not out.exists and out.hash_info}

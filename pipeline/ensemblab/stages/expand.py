@@ -13,11 +13,12 @@ import sys
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
 from ensemblab.config.methods import METHODS, run_name, stage_name
-from ensemblab.config.plan import NO_JOB, read_plan, write_if_changed, write_plan
+from ensemblab.config.plan import LISTED, NO_JOB, grids, read_plan, write_if_changed, write_plan
 from ensemblab.config.specs import Plan
 from ensemblab.errors import UserError, plain_errors, warn
 from ensemblab.stages.parent import dvc_process, tie_to_dvc
@@ -28,7 +29,7 @@ TEACHER_GROUPS = ("baseline", "sgd_teacher")
 
 
 class Changes(BaseModel):
-    """The stages that the running DVC lacks, and the runs of those that it has and the plan has not."""
+    """The stages that the running DVC lacks or has wrong, and the runs of those that it has and the plan has not."""
 
     new: list[str]
     gone: list[str]
@@ -48,9 +49,11 @@ def _read_changes(study: Study) -> Changes:
 def write_plan_under_dvc(plan: Plan, study: Study) -> None:
     """A stage that is gone keeps its run if it has one, and otherwise gets what it needs to end at once."""
     known = _loaded_stages(study, plan)
-    planned = {job.stage: job.name for job in (*plan.jobs, *plan.skipped)}
+    planned = {job.stage: job.name for job in (*plan.trials, *plan.jobs, *plan.skipped)}
+    before, after = _listed(json.loads(study.grids.read_bytes())["grids"]), _listed(grids(plan))
     changes = Changes(
-        new=[name for name in planned if name not in known], gone=sorted({*known.values()} - {*planned.values()})
+        new=[name for name in planned if name not in known or before.get(name) != after.get(name)],
+        gone=sorted({*known.values()} - {*planned.values()}),
     )
     specs = {run: study.job_spec(run) for run in changes.gone}
     keys = {run: path.read_bytes() for run, path in specs.items() if path.exists() and study.run(run).exists()}
@@ -64,10 +67,14 @@ def write_plan_under_dvc(plan: Plan, study: Study) -> None:
         warn(f"{', '.join(sorted(named))} has new stages, which DVC has not loaded. Run this command again for them.")
 
 
+def _listed(grids: dict[str, Any]) -> dict[str, dict[str, str]]:
+    return {f"{group}@{name}": item for group in LISTED for name, item in grids.get(group, {}).items()}
+
+
 def _loaded_stages(study: Study, plan: Plan) -> dict[str, str]:
     """The run of each stage that dvc.yaml expands to. Seeds and variants come straight from params.yaml."""
     grids = json.loads(study.grids.read_bytes())["grids"]
-    stages = {f"{group}@{name}": item["run"] for group in ("train", "student") for name, item in grids[group].items()}
+    stages = {name: item["run"] for name, item in _listed(grids).items()}
     for info in (info for info in METHODS.values() if info.stage):
         prefix, grid = f"variant/{info.family}/", grids[info.family]
         variants = [key.removeprefix(prefix) for key in plan.labels if key.startswith(prefix) and info.has_variants]
@@ -80,13 +87,16 @@ def _loaded_stages(study: Study, plan: Plan) -> dict[str, str]:
 def _due(plan: Plan, new: list[str], targets: list[str]) -> list[str]:
     """The new stages with those that they read, in order. The second DVC cannot walk the locked plan."""
     if TEACHERS in targets:
-        new = [name for name in new if name.partition("@")[0] in TEACHER_GROUPS]
+        new = [name for name in new if name.partition("@")[0] in (*TEACHER_GROUPS, "tune", "tune_student")]
+    if not new:
+        return []
     jobs = [job for job in (*plan.jobs, *plan.skipped) if job.stage in new]
     teachers = {job.teacher.run for job in jobs if job.teacher}
     jobs = [job for job in (*plan.jobs, *plan.skipped) if job.stage in new or job.name in teachers]
-    used = [data for data in plan.datasets if any(job.dataset == data.name for job in jobs)]
+    used = [data for data in plan.datasets if any(job.dataset == data.name for job in (*plan.trials, *jobs))]
     prepared = [stage for data in used for stage in data.stages]
-    return prepared + [job.stage for job in sorted(jobs, key=lambda job: job.teacher is not None)]
+    tuning = [*(job.stage for job in plan.trials), "choose"] if plan.searches else []
+    return prepared + tuning + [job.stage for job in sorted(jobs, key=lambda job: job.teacher is not None)]
 
 
 def clear_stand_ins(study: Study) -> None:

@@ -33,7 +33,8 @@ def plan_study(study: Study) -> None:
     ):
         raise UserError("params.yaml or the code changed while the plan was being made. Run the same command again.")
     (write_plan_under_dvc if "DVC_STAGE" in os.environ else write_plan)(plan, study)
-    print(f"{len(plan.jobs)} jobs, {sum(job.recipe.epochs for job in plan.jobs):,} epochs")
+    tuning = f", after {len(plan.trials)} jobs of tuning" * bool(plan.trials)
+    print(f"{len(plan.jobs)} jobs, {sum(job.recipe.epochs for job in plan.jobs):,} epochs{tuning}")
 
 
 def main() -> None:

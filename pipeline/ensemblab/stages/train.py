@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 
-from ensemblab.config.keys import key
+from ensemblab.config.choices import read_choices, stage_key
 from ensemblab.config.numerics import Numerics
 from ensemblab.config.pin import require_pinned
 from ensemblab.config.plan import NO_JOB, read_plan, write_if_changed
@@ -16,17 +16,23 @@ from ensemblab.stages.parent import dvc_was_given, stop_on_signals, tie_to_dvc
 from ensemblab.study import Study
 from ensemblab.threads import wait_politely
 from ensemblab.tracking.follower import following
+from ensemblab.tuning.choose import tuned_tutor
 
 
 def train(study: Study, name: str) -> None:
     plan = read_plan(study)
-    job = next((job for job in plan.jobs if job.name == name), None)
+    job = next((job for job in (*plan.jobs, *plan.trials) if job.name == name), None)
     if job is None:
         if not study.job_spec(name).is_file():
             raise UserError(f"The plan has no job {name}.")
         write_if_changed(study.job_spec(name), NO_JOB)  # or DVC would file this under the key that the job once had
         write_skipped(study.run(name))
         return
+    planned = stage_key(plan, job)
+    if job in plan.tutors:
+        job = tuned_tutor(study, plan, job)
+    elif not job.trial_name and (search := plan.search_for(job)) and search.arm not in read_choices(plan, study):
+        raise UserError(f"{name}: tuning has not chosen its settings yet. Run `dvc repro`.")
     with following(study, tie_to_dvc() if "DVC_STAGE" in os.environ else None):
         gc.disable()  # importing torch makes many objects and no garbage
         from ensemblab.methods import method_class
@@ -40,8 +46,11 @@ def train(study: Study, name: str) -> None:
         try:
             run_job(study, job, data, method, anew=dvc_was_given("f", "--force", "--force-downstream"))
         except Diverged as error:  # a result like any other, so the stage succeeds
-            warn(f"{error} It is recorded as diverged. {remedy(plan, read_run(study.run(name)).record)}")
-    if study.job_spec(name).read_text(encoding="utf-8").strip() != key(job):  # DVC hashes it now
+            if job.trial_name:
+                print(f"{error} It is a bad score.")
+            else:
+                warn(f"{error} It is recorded as diverged. {remedy(plan, read_run(study.run(name)).record)}")
+    if study.job_spec(name).read_text(encoding="utf-8").strip() != planned:  # DVC hashes it now
         raise UserError(f"{name}: its key changed while it trained. Run the same command again.")
 
 

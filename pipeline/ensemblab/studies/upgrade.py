@@ -9,6 +9,7 @@ from pathlib import Path
 from ruamel.yaml import YAML
 
 from ensemblab import __version__
+from ensemblab.config.choices import read_choices, with_choices
 from ensemblab.config.keys import full_key, same_settings
 from ensemblab.config.pin import read_pin
 from ensemblab.config.plan import read_plan, write_if_changed, write_plan
@@ -59,7 +60,7 @@ def preview(study: Study) -> Upgrade:
     """Changes nothing."""
     plan, edits, cached = make_plan(load_params(study), study), _edits(study), cached_runs(study)
     in_place, in_cache, stale, weights = [], [], {}, dict[str, dict[str, str]]()
-    for job in plan.jobs:
+    for job in with_choices(plan, read_choices(plan, study)).jobs:
         teacher = weights.get(job.teacher.run, {}).get(job.teacher.weights, "other") if job.teacher else None
         data = (
             read_info(folder).fingerprint

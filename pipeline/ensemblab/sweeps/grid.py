@@ -126,10 +126,9 @@ def _matters(key: str, points: Sequence[Point]) -> bool:
 def _recipes(plan: Plan) -> dict[str, object]:
     """All that each job's result depends on. Which of SWA's averages are also saved is no part of that."""
     data = {spec.name: spec for spec in plan.datasets}
-    own = {
-        job.name: (job.model_dump(exclude=None if job.arm else {"settings": {"keep"}}), data[job.dataset])
-        for job in plan.jobs
-    }
+    tried = {arm: (search.points, plan.tuning_share) for search in plan.searches for arm in search.heirs}
+    specs = {job.name: job.model_dump(exclude=None if job.arm else {"settings": {"keep"}}) for job in plan.jobs}
+    own = {job.name: (specs[job.name], data[job.dataset], tried.get(job.folder)) for job in plan.jobs}
     return {job.name: (own[job.name], job.teacher and own[job.teacher.run]) for job in plan.jobs}
 
 

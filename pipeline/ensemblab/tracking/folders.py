@@ -8,6 +8,7 @@ from ensemblab.study import Study
 from ensemblab.tracking.mirror import mirror
 from ensemblab.tracking.reports import mirror_report
 from ensemblab.tracking.store import Store
+from ensemblab.tracking.trials import mirror_searches
 
 
 def mirror_folders(study: Study, store: Store, experiment: str | None) -> int:
@@ -17,8 +18,9 @@ def mirror_folders(study: Study, store: Store, experiment: str | None) -> int:
     except UserError:
         return 0
     changed = 0
-    for job in sorted(plan.jobs, key=lambda job: job.teacher is not None):  # a student links to its teacher
+    for job in (*plan.trials, *sorted(plan.jobs, key=lambda job: job.teacher is not None)):  # teachers first, for links
         if (study.run(job.name) / "run.json").exists():
             run = read_run(study.run(job.name))
             changed += mirror(store, Progress(record=run.record, history=run.history()))
+    changed += mirror_searches(study, store, plan, experiment)
     return changed + mirror_report(store, study.reports, plan.title, experiment)

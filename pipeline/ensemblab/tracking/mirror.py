@@ -12,7 +12,7 @@ from ensemblab.results.live import live_files, read_live, unowned
 from ensemblab.results.record import Progress, Record
 from ensemblab.study import Study
 from ensemblab.tracking.store import Store
-from ensemblab.tracking.tags import NAME, UID
+from ensemblab.tracking.tags import NAME, ROLE, TUNING, UID
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
@@ -159,5 +159,6 @@ def _tags(store: Store, record: Record, run: "Run") -> dict[str, str]:
         "device": environment.device,
         "precision": environment.precision,
         "heldout": record.heldout,
+        ROLE: job.trial_name and TUNING,
     }
     return {key: str(value) for key, value in tags.items() if value}

@@ -14,7 +14,20 @@ from ensemblab.tracking import notes
 from ensemblab.tracking.mirror import update
 from ensemblab.tracking.standing import current_uids, name_of
 from ensemblab.tracking.store import Store
-from ensemblab.tracking.tags import CURRENT, EXPERIMENTS, NAME, PARENT, REPORT, ROLE, SHARED, SOURCES, SWEEP, UID
+from ensemblab.tracking.tags import (
+    CURRENT,
+    EXPERIMENTS,
+    NAME,
+    PARENT,
+    REPORT,
+    ROLE,
+    SHARED,
+    SOURCES,
+    SWEEP,
+    TRIALS,
+    TUNING,
+    UID,
+)
 from ensemblab.tracking.views import save_views
 
 if TYPE_CHECKING:
@@ -57,6 +70,12 @@ class _Layout:
                     self.sweeps[name] = run
                 elif run.data.tags.get("method") == "sweep_point":
                     self.points[name, value] = run
+        # Oldest first, so a trial that several searches share goes under the latest, which also has the plain name.
+        searches = sorted(
+            (run for run in runs.values() if TRIALS in run.data.tags), key=lambda run: run.info.start_time
+        )
+        self.search_of = {uid: run for run in searches for uid in run.data.tags[TRIALS].split()}
+        self.latest_search = {name_of(run): run for run in searches if "dvc_experiment" not in run.data.tags}
         self.places = {uid: self._place(uid) for uid in runs}
         taken: set[str] = set()
         for uid in sorted(runs, key=lambda uid: uid not in current):
@@ -93,6 +112,10 @@ class _Layout:
         if tags.get("method") in ("sweep", "sweep_point"):
             parent = self.sweeps.get(next(iter(sweeps), "")) if tags["method"] == "sweep_point" else None
             place = Place("sweep", name, parent)
+        elif TUNING in (tags.get(ROLE), tags.get("method")):
+            search = self.search_of.get(uid, run)
+            stands = self.latest_search.get(name_of(search), search) is search and "dvc_experiment" not in tags
+            place = Place(TUNING, name if stands else f"{name} ({uid[:8]})", self.search_of.get(uid))
         elif uid in self.current:
             place = Place(CURRENT, name)
         elif parents:  # it stays under the first sweep to use it
@@ -150,7 +173,13 @@ class _Layout:
             return notes.verdict(store, run, name, [point for (key, _), point in self.points.items() if key == name])
         if kind == "sweep_point":
             return self._point_description(run, place)
-        if place.role == CURRENT:
+        if kind == TUNING:
+            trials = [self.runs[uid] for uid in run.data.tags[TRIALS].split() if uid in self.runs]
+            best = [trial for trial in trials if name_of(trial) == run.data.tags["chosen"]]
+            return [f"Tuning chose {self._links(best)}, on validation images, from {self._links(trials)}."]
+        if place.role == TUNING:
+            lines.append("**This is a run of tuning, and no result.** It never saw the test images.")
+        elif place.role == CURRENT:
             lines.append(f"This is the study's current {REPORT if kind == REPORT else 'run'}.")
         else:
             where = {"experiment": "It is from a DVC experiment.", "superseded": "It has been superseded."}

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from ensemblab.study import Study
-from ensemblab.tracking.tags import CURRENT, NAME, REPORT, ROLE, SOURCES
+from ensemblab.tracking.tags import CURRENT, NAME, REPORT, ROLE, SOURCES, TUNING
 from ensemblab.tracking.workspace import digest, planned_uids, report_files, report_rows
 
 if TYPE_CHECKING:
@@ -48,5 +48,9 @@ def _latest_attempts(runs: Mapping[str, "Run"]) -> dict[str, str]:
         name_of(run): uid
         for uid, run in runs.items()
         if (tags := run.data.tags).get(ROLE) == CURRENT
-        or ("dvc_experiment" not in tags and (ROLE not in tags or run.info.status == "RUNNING"))
+        or (
+            "dvc_experiment" not in tags
+            and TUNING not in (tags.get(ROLE), tags.get("method"))
+            and (ROLE not in tags or run.info.status == "RUNNING")
+        )
     }

@@ -9,3 +9,5 @@ ROLE, CURRENT = "role", "current"
 PARENT = "mlflow.parentRunId"
 SWEEP, SHARED = "sweep.", "shared"  # `sweep.NAME` is the experiment of the point that used the run, or `shared`
 REPORT = "report"
+TUNING = "tuning"  # the role of a search and of its trials
+TRIALS = "ensemblab.trial_uids"  # of a search

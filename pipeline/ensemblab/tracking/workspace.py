@@ -14,13 +14,16 @@ from ensemblab.study import Study
 def planned_uids(study: Study) -> dict[str, str | None] | None:
     """Each planned job's uid, or None while its folder holds no run. None in all if there is no plan."""
     try:
-        found: dict[str, str | None] = dict.fromkeys(job.name for job in read_plan(study).jobs)
+        jobs = read_plan(study).jobs
     except (UserError, ValueError):
         return None
-    for name in found:
-        with suppress(UserError, FileNotFoundError):  # DVC may be replacing it
-            found[name] = read_run(study.run(name)).record.uid
-    return found
+    return {job.name: stored_uid(study, job.name) for job in jobs}
+
+
+def stored_uid(study: Study, name: str) -> str | None:
+    with suppress(UserError, FileNotFoundError):  # DVC may be replacing it
+        return read_run(study.run(name)).record.uid
+    return None
 
 
 def known_uids(study: Study) -> set[str]:
@@ -44,6 +47,7 @@ def report_files(reports: Path) -> list[Path]:
     if not all(file.exists() for file in files):
         return []
     inner = (path for folder in ("tables", "figures") for path in (reports / folder).rglob("*"))
+    files += [path for path in [reports / "tuning.csv"] if path.exists()]
     return files + sorted(path for path in inner if path.is_file())
 
 

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from ensemblab.config.folds import fold_of
 from ensemblab.config.keys import full_key
 from ensemblab.config.own_networks import network_hash
-from ensemblab.config.specs import DataSpec, Job
+from ensemblab.config.specs import TUTOR, DataSpec, Job
 from ensemblab.data.folds import read_fold
 from ensemblab.errors import Diverged, UserError
 from ensemblab.results import handover, scores
@@ -32,6 +32,7 @@ from ensemblab.training.loop import Trainer
 from ensemblab.training.method import Method, count_parameters
 from ensemblab.training.shelf import Shelf
 from ensemblab.training.workbench import Workbench
+from ensemblab.tuning.data import without_test
 
 
 def run_job(
@@ -53,6 +54,9 @@ def _attempt(
     study: Study, job: Job, data_spec: DataSpec, make_method: Callable[[Workbench], Method], anew: bool
 ) -> Record:
     data = read_fold(study.data(job.dataset), fold_of(job.model))
+    if job.trial_name:
+        study.state.mkdir(exist_ok=True)
+        data = without_test(data, study.state)
     inputs = provenance.inputs(study, job, data.info)
     work = work_folder(study, job, inputs)
     with _sole_owner(work, job):
@@ -92,6 +96,8 @@ def _attempt(
             record = _train(study, record, trainer, checkpoints)
         if stage := os.environ.get("DVC_STAGE"):
             handover.hold(study, work.name, job.name, stage)
+        if job.folder.endswith(TUTOR):  # its stage runs again for each new trial, though the same one may still win
+            handover.keep(study, work.name, job.name)
         shutil.rmtree(work)
     return record
 
@@ -170,7 +176,7 @@ def _finish(study: Study, record: Record, trainer: Trainer) -> Record:
     arrays = {name: tensor.cpu().numpy() for name, tensor in delivery.arrays.items()}
     if not all(np.isfinite(arrays[f"{split}_logits"]).all() for split in bench.scored):
         raise Diverged("The final logits are not finite.", trainer.optimizer.steps, record.job.epochs[-1])
-    metrics = {}
+    metrics, kept = {}, not record.job.trial_name or record.job.folder.endswith(TUTOR)
     for split in bench.scored:
         labels = arrays[f"{split}_labels"] = getattr(bench.data, split).labels
         metrics[f"{split}_accuracy"] = scores.accuracy(arrays[f"{split}_logits"], labels)
@@ -182,7 +188,7 @@ def _finish(study: Study, record: Record, trainer: Trainer) -> Record:
         parameters_trained=count_parameters(trainer.method.model),
         parameters_inference=delivery.parameters,
         networks=delivery.networks,
-        weights=bench.shelf.digests,
+        weights=bench.shelf.digests if kept else {},
         metrics=metrics,
         selected_epoch=delivery.selected_epoch,
         **count_flops(trainer.step, delivery.networks),
@@ -190,5 +196,6 @@ def _finish(study: Study, record: Record, trainer: Trainer) -> Record:
     record = record.model_copy(update={"status": "finished", "outcome": outcome})
     weights = {name: bench.shelf.path(name) for name in outcome.weights}
     write_run(study.run(record.job.name), record, trainer.history, arrays, weights)
-    print(f"{record.job.name}: test accuracy {metrics['test_accuracy']:.2f}%, trained in {outcome.seconds:.1f} s")
+    split, accuracy = ("validation", "val_accuracy") if record.job.trial_name else ("test", "test_accuracy")
+    print(f"{record.job.name}: {split} accuracy {metrics[accuracy]:.2f}%, trained in {outcome.seconds:.1f} s")
     return record

@@ -50,6 +50,7 @@ class Method:
     search: ClassVar[Mapping[str, Space]] = {}  # at most two settings to tune, besides the rate
     tuned: ClassVar[bool] = True  # false for a method without a rate, which gets no trials
     budgeted: ClassVar[bool] = True  # false for a cheap reference, which the report says is far below the budget
+    rate_settings: ClassVar[tuple[str, ...]] = ()  # settings that are rates too, and move with the tuned one
     can_teach: ClassVar[bool] = True  # whether it ends as the plain network, for a student to start from
     auto_schedule: ClassVar[str] = "plateau"  # what the recipe's `schedule: auto` stands for
     capturable: ClassVar[bool]

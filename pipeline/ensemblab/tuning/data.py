@@ -1,0 +1,37 @@
+"""The images that a trial sees: never the test split."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ensemblab.data.store import Data, Split
+from ensemblab.errors import UserError
+
+HELD_OUT = 10  # one training image in so many
+
+
+def without_test(data: Data, scratch: Path) -> Data:
+    """Where there is no validation split, a tenth of each class stands in for it, and every class keeps an image."""
+    train, val = data.train, data.val
+    if not len(val):
+        shuffled = np.random.default_rng(0).permutation(len(train))
+        by_class = shuffled[np.argsort(train.labels[shuffled], kind="stable")]
+        held = np.zeros(len(train), bool)
+        held[by_class[HELD_OUT - 1 :: HELD_OUT]] = True
+        held &= np.bincount(train.labels)[train.labels] > 1
+        if not held.any():
+            raise UserError(f"Tuning needs validation images, and {len(train)} training images leave none to hold out.")
+        train, val = _part(train, ~held, scratch), _part(train, held, scratch)
+    info = data.info.model_copy(update={"counts": {"train": len(train), "val": len(val), "test": 0}})
+    return Data(info, train, val, Split(val.images[:0], val.labels[:0]))
+
+
+def _part(split: Split, mask: NDArray[np.bool_], scratch: Path) -> Split:
+    """On disk, since the split may be larger than memory."""
+    rows = np.flatnonzero(mask)
+    with tempfile.TemporaryFile(dir=scratch) as file:
+        images = np.memmap(file, np.uint8, "w+", shape=(len(rows), *split.images.shape[1:]))
+    np.take(split.images, rows, axis=0, out=images, mode="clip")  # the default mode goes through a copy in memory
+    return Split(images, split.labels[rows])
