@@ -27,7 +27,8 @@ def tuning_charts(findings: Findings) -> Iterator[Chart]:
             panel.set(title=fitted(each.label, 30, 1), xscale="log", xlabel="Learning rate")
             panel.set_ylabel(f"Validation {SCORES[score]} (%)" * (index % 4 == 0), fontsize=7.5)
             panel.margins(0.12)
-            panel.xaxis.set(major_locator=LogLocator(subs=(1, 3)), minor_formatter=NullFormatter())
+            steps = (1, 3) if max(each.rates) <= 100 * min(each.rates) else (1,)
+            panel.xaxis.set(major_locator=LogLocator(subs=steps, numticks=5), minor_formatter=NullFormatter())
             panel.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
         legend(figure)
         caption = "A point for each trial. Where they are not joined, other settings vary along with the rate."
