@@ -94,7 +94,7 @@ def small(tmp_path_factory):
 
 def test_a_study_of_all_families_gets_every_table_and_figure_in_every_format(study, finished):
     tables = "accuracy ste transfer time ste_time transfer_time parameters calibration diversity differences "
-    tables += "conclusions differences_nll export balanced_accuracy recall.toy.cnn recall.toy.lenet"
+    tables += "conclusions differences_nll export balanced_accuracy recall.toy.cnn recall.toy.lenet summary abstaining"
     figures = "training ste_training transfer_training kl heads switch ste_activations maps.toy.cnn forest "
     figures += "reliability confusion.toy mistakes.toy"
     assert set(contents(study)) == {

@@ -8,6 +8,7 @@ import json
 import re
 import zipfile
 
+import pandas as pd
 import pytest
 
 from ensemblab import __version__
@@ -75,7 +76,9 @@ def test_an_interrupted_upgrade_is_finished_by_the_next_and_nothing_is_trained_a
     assert "Mixed numerics" not in (old.reports / "index.html").read_text(encoding="utf-8")
 
     edit_params(old, seeds=[1], ine__heads=1)  # a point of its sweep, which only DVC's cache has
+    edit_params(old, evaluate__shift=True)
     assert trained(run(old, "dvc", "repro", **OFF).stdout) == []
+    assert (pd.read_csv(old.reports / "runs.csv")[["shift_accuracy", "flops_inference"]] > 0).all(axis=None)
     record = read_run(old.run("toy/cnn/ine-plain/seed1")).record
     assert (record.format, record.job.ine.heads, record.job in read_plan(old).jobs) == (1, 1, True)
 

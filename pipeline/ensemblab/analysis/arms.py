@@ -70,10 +70,10 @@ class Arm:
         return self.info.stage is not None
 
     def has(self, metric: str) -> bool:
-        return all(getattr(result, metric) is not None for result in self.results)
+        return all(result.value(metric) is not None for result in self.results)
 
     def spread(self, metric: str) -> Spread:
-        return Spread.of([getattr(result, metric) for result in self.results])
+        return Spread.of([result.value(metric) for result in self.results])
 
 
 def grouped(items: Iterable[V], key: Callable[[V], K]) -> dict[K, list[V]]:

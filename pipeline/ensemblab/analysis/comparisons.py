@@ -52,6 +52,11 @@ def compare(
         sample = Sample.of(metric, first.predictions.labels, (groups or {}).get(setting.dataset), len(first.folds))
         for _, family in sorted(grouped(_contests(found), lambda contest: bool(contest[0].variant)).items()):
             comparisons += _within_setting(family, sample, higher)
+    return concluded(comparisons, higher)
+
+
+def concluded(comparisons: list[Comparison], higher: bool) -> list[Comparison]:
+    """With Holm's correction over all of them."""
     tested = {index: c.on_new.p for index, c in enumerate(comparisons) if c.on_new}
     for index, p in zip(tested, holm(list(tested.values())), strict=True):
         conclusion = verdict_of(comparisons[index].difference.mean, p, higher)

@@ -11,7 +11,8 @@ from ensemblab.analysis.diverged import diverged_arms
 from ensemblab.analysis.folds import join_folds
 from ensemblab.analysis.metrics import Labels
 from ensemblab.analysis.results import Result, collect_results
-from ensemblab.analysis.sampling import read_groups
+from ensemblab.analysis.robustness import with_evaluation
+from ensemblab.analysis.sampling import groups_of, read_groups
 from ensemblab.analysis.tuning import TunedArm, tuned_arms
 from ensemblab.config.folds import whole_model
 from ensemblab.config.specs import Plan
@@ -37,6 +38,7 @@ class Findings:
     groups: dict[str, Labels] = field(default_factory=dict)
     diverged: list[Arm] = field(default_factory=list)
     tuning: list[TunedArm] = field(default_factory=list)
+    other_groups: dict[str, Labels] = field(default_factory=dict)  # of the data sets that `evaluate` names
 
     @cached_property
     def scored(self) -> list[Comparison]:
@@ -66,12 +68,11 @@ class Findings:
 def analyse(study: Study, plan: Plan) -> Findings:
     """Refuses a study with a missing or stale run."""
     runs = read_planned(study, plan)
-    results = collect_results(plan, runs)
+    results = with_evaluation(study, plan, collect_results(plan, runs))
     diverged = diverged_arms(plan, runs)
     arms = [arm for arm in gather_arms(plan, join_folds(results)) if all(arm.name != lost.name for lost in diverged)]
     histories = {name: run.history() for name, run in runs.items()}
     groups = read_groups(study, plan)
+    others, choices = groups_of(study, (*plan.evaluate.shifted, *plan.evaluate.ood)), choose(arms, plan.score)
     comparisons, tuning = compare(arms, groups=groups), tuned_arms(study, plan, [*arms, *diverged])
-    return Findings(
-        plan, runs, histories, results, arms, comparisons, choose(arms, plan.score), groups, diverged, tuning
-    )
+    return Findings(plan, runs, histories, results, arms, comparisons, choices, groups, diverged, tuning, others)

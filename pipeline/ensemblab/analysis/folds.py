@@ -10,6 +10,7 @@ import numpy as np
 
 from ensemblab.analysis import metrics
 from ensemblab.analysis.arms import grouped
+from ensemblab.analysis.confidence import abstaining
 from ensemblab.analysis.results import Result
 from ensemblab.config.folds import fold_of, whole_model
 
@@ -40,6 +41,7 @@ def _joined(folds: list[Result]) -> Result:
         "accuracy": predictions.accuracy,
         "balanced_accuracy": metrics.balanced_accuracy(predictions),
         "ece": metrics.ece(predictions),
+        **abstaining(predictions),
     }
     return replace(
         first,

@@ -1,6 +1,7 @@
 """The papers' own figures, and the arms that may stand beside them.
 
 INE: Li et al., ACM TIST 12(5), 2021. STE: Labach et al., arXiv 1911.09669.
+The other methods: baselines/cifar/README.md of google/uncertainty-baselines.
 """
 
 from dataclasses import dataclass
@@ -53,6 +54,30 @@ class Published:
     where: str
 
 
+@dataclass(frozen=True)
+class Baseline:
+    """A row for WRN-28-10 on CIFAR-100. `core_hours` is its training's hours times its TPU cores, where given."""
+
+    name: str
+    accuracy: float
+    nll: float
+    core_hours: float | None
+
+
+BASELINES = {
+    "plain": Baseline("Deterministic", 79.8, 0.875, 1.1 * 8),
+    "batch_ensemble": Baseline("BatchEnsemble of 4", 81.9, 0.690, 5.5 * 8),
+    "mimo": Baseline("MIMO", 82.0, 0.690, None),
+    "mc_dropout": Baseline("MC dropout, 30 passes", 80.7, 0.785, 1.1 * 8),
+    "deep_ensemble": Baseline("Ensemble of 4", 82.7, 0.666, 1.1 * 32),
+}
+
+
+def published_baseline(arm: Arm) -> Baseline | None:
+    comparable = arm.job.arm and _stock_setting(arm) == ("cifar100", "wrn28x10")
+    return BASELINES.get(arm.results[0].method) if comparable else None
+
+
 def published_accuracy(arm: Arm) -> Published | None:
     if (setting := _paper_setting(arm)) is None:
         return None
@@ -96,11 +121,15 @@ def _as_in_tables(arm: Arm) -> bool:
 
 
 def _paper_setting(arm: Arm) -> tuple[str, str] | None:
-    """The source and the architecture, if both are stock and at full size, and the arm uses no extension of ours."""
-    data, network, ine = arm.results[0].runs[0].record.data, arm.job.network, arm.job.ine
-    if arm.job.arm:  # only the papers' sections follow their protocols
-        return None
-    if data.source not in SOURCES or data.limit is not None or (ine and ine.head_init != "random"):
+    """Only the papers' sections follow their protocols, and then only without an extension of ours."""
+    extended = arm.job.ine and arm.job.ine.head_init != "random"
+    return None if arm.job.arm or extended else _stock_setting(arm)
+
+
+def _stock_setting(arm: Arm) -> tuple[str, str] | None:
+    """The source and the architecture, if both are stock and at full size."""
+    data, network = arm.results[0].runs[0].record.data, arm.job.network
+    if data.source not in SOURCES or data.limit is not None or data.unfamiliar:
         return None
     full = SOURCES[data.source].size
     if network.arch.startswith(TIMM):

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from ensemblab import moved
 from ensemblab.analysis import metrics
 from ensemblab.analysis.calibration import Outputs, ensemble_equivalent, ensemble_nlls, ensemble_of, scaled_nll
+from ensemblab.analysis.confidence import abstaining
 from ensemblab.analysis.logits import stored, stored_members, unusable, votes
 from ensemblab.config.methods import MethodInfo
 from ensemblab.config.specs import Job, Plan
@@ -25,6 +27,8 @@ __getattr__ = moved.names(INE_PLUS_PLUS="retired.INE_PLUS_PLUS", DEEP_ENSEMBLE="
 @dataclass(frozen=True, kw_only=True)
 class Result:
     """The fields before `info` are the columns of runs.csv, which docs/report.md defines.
+
+    So are the `scores` that `evaluate` adds. For those that are judged, `by_image` has each set of images' share.
 
     `runs` are all the runs whose training it took: its own first, then their teachers.
     A cross-validated result joins its `folds`, which are the ones in runs.csv.
@@ -59,6 +63,14 @@ class Result:
     arm: str
     lr: float
     status: str = "finished"
+    flops_training: float | None = None
+    flops_inference: float | None = None
+    aurc: float | None = None
+    accuracy_at_80: float | None = None
+    accuracy_at_95: float | None = None
+    scores: Mapping[str, float] = field(default_factory=dict, repr=False)
+    by_image: Mapping[str, Mapping[str, metrics.Floats]] = field(default_factory=dict, repr=False)
+    timed_on: str = field(default="", repr=False)
     info: MethodInfo = field(repr=False)
     runs: tuple[Run, ...] = field(repr=False)
     predictions: metrics.Predictions = field(repr=False)
@@ -69,16 +81,23 @@ class Result:
         """Its own job, or for a derived result that of its first source."""
         return self.runs[0].record.job
 
+    def value(self, column: str) -> Any:
+        """None where it does not apply."""
+        return self.scores.get(column, getattr(self, column, None))
+
 
 COLUMNS = [column.name for column in fields(Result) if column.repr]
+EVALUATED = ("shift_accuracy", "shift_nll", "shift_ece", "ood_auroc")  # columns of any study that evaluates
 
 
 def as_frame(results: Sequence[Result], diverged: Sequence[Mapping[str, Any]] = ()) -> pd.DataFrame:
     """The rows in `diverged` come last, with empty fields where they have nothing to say."""
-    rows = [{column: getattr(result, column) for column in COLUMNS} for result in results]
+    rows = [{column: getattr(result, column) for column in COLUMNS} | dict(result.scores) for result in results]
+    scores = [name for result in results for name in result.scores]
+    columns = list(dict.fromkeys([*COLUMNS, *EVALUATED, *scores])) if scores else COLUMNS
     types = {column.name: "float64" for column in fields(Result) if column.type == float | None}
     types |= {column.name: "Int64" for column in fields(Result) if column.type is int and diverged}
-    return pd.DataFrame([*rows, *diverged], columns=COLUMNS).astype({**types, "seed": "Int64"})
+    return pd.DataFrame([*rows, *diverged], columns=columns).astype({**types, "seed": "Int64"})
 
 
 def diverged_rows(plan: Plan, runs: Mapping[str, Run]) -> list[dict[str, Any]]:
@@ -130,6 +149,8 @@ def _trained(info: MethodInfo, run: Run, runs: Mapping[str, Run]) -> Result:
         parameters_trained=outcome.parameters_trained,
         parameters_inference=outcome.parameters_inference,
         networks=len(outcome.networks),
+        flops_training=_training_flops([source for source, _ in lineage]),
+        flops_inference=outcome.flops_inference,
         precision=_precision([source for source, _ in lineage]),
         run=job.name,
         uid=run.record.uid,
@@ -146,6 +167,22 @@ def _lineage(run: Run, runs: Mapping[str, Run], until: int | None = None) -> Ite
         yield run, next(row["seconds"] for row in run.history() if row["epoch"] == until)
     if job.teacher:
         yield from _lineage(runs[job.teacher.run], runs, job.teacher.epochs)
+
+
+def _training_flops(lineage: Sequence[Run]) -> float | None:
+    """Of a run and its teachers, each up to the epoch whose weights were taken."""
+    shares = [1.0]
+    for student, teacher in pairwise(run.record.job for run in lineage):
+        shares.append(
+            (teacher.epochs.index(student.teacher.epochs) + 1) / len(teacher.epochs) if student.teacher else 0
+        )
+    counts = [run.outcome.flops_training for run in lineage]
+    return _total([count and count * share for count, share in zip(counts, shares, strict=True)])
+
+
+def _total(counts: Sequence[float | None]) -> float | None:
+    """None if one is unknown, as in runs of format 1."""
+    return None if None in counts else float(sum(filter(None, counts)))
 
 
 def _with_ensemble(
@@ -165,6 +202,7 @@ def _with_ensemble(
         run=name,
         parameters_inference=sum(source.outcome.parameters_inference for source in sources),
         networks=len(members),
+        flops_inference=_total([source.outcome.flops_inference for source in sources]),
         uid=hashlib.sha256(" ".join([method, *(source.record.uid for source in sources)]).encode()).hexdigest()[:32],
         sources=" ".join(source.record.job.name for source in sources),
     )
@@ -174,6 +212,7 @@ def _with_ensemble(
     totals: dict[str, Any] = {
         cost: sum(getattr(one, cost) for one in singles) for cost in ("epochs", "seconds", "parameters_trained")
     }
+    totals["flops_training"] = _total([single.flops_training for single in singles])
     result = replace(result, seed=None, precision=_precision(sources), runs=tuple(sources), **totals)
     ladder = [fmean(single.nll_scaled for single in singles), *ensemble_nlls(members), result.nll_scaled]
     return [
@@ -205,6 +244,7 @@ def _measure(outputs: Outputs, votes: metrics.Labels | None) -> dict[str, Any]:
         "disagreement": None if votes is None else metrics.disagreement(votes),
         "head_accuracy": None if votes is None else metrics.member_accuracy(votes, labels),
         "balanced_accuracy": metrics.balanced_accuracy(predictions),
+        **abstaining(predictions),
         "predictions": predictions,
     }
 

@@ -4,6 +4,7 @@ It uses the variances that a bootstrap over seeds and images would estimate, in 
 are too narrow with few seeds, so each variance gets the t quantile of its own degrees of freedom (Banerjee, 1961).
 """
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import hypot
 
@@ -39,15 +40,15 @@ class Sample:
 
     @classmethod
     def of(cls, metric: str, labels: Labels, groups: Labels | None = None, folds: int = 0) -> "Sample":
-        """`metric` is "accuracy", "balanced_accuracy" or "nll". Without `groups`, each image is drawn on its own."""
+        """`metric` is "accuracy", "balanced_accuracy", "nll" or "auroc". Without `groups`, images are drawn singly."""
         weights = 1 / np.bincount(labels)[labels] if metric == "balanced_accuracy" else np.ones(len(labels))
         numbered = np.arange(len(labels)) if groups is None else np.unique(groups, return_inverse=True)[1]
         return cls(metric, weights / weights.sum(), numbered, folds)
 
     @property
     def step(self) -> float:
-        """The most that one image can move an accuracy by. NLL has no such step."""
-        return 0.0 if self.metric == "nll" else 100 * float(self.weights.max())
+        """The most that one image can move the metric by. NLL has no such step."""
+        return 0.0 if self.metric == "nll" else (1 if self.metric == "auroc" else 100) * float(self.weights.max())
 
     def scores(self, predictions: Predictions) -> Floats:
         """For each image. Their weighted sum is the metric."""
@@ -74,13 +75,20 @@ class Sample:
         freedom = (shares**2).sum() ** 2 / (shares**4).sum() - 1
         return float(max(variance, least) ** 0.5), float(max(freedom, 1))
 
-    def interval(self, differences: Floats) -> Interval | None:
-        """For the mean of (seeds, images) paired differences. It contains the t interval over seeds."""
+    def interval(self, differences: Floats, others: Sequence[tuple[float, float] | None] = ()) -> Interval | None:
+        """For the mean of (seeds, images) paired differences. It contains the t interval over seeds.
+
+        `others` has the `error` of each further set of images that the score rests on.
+        """
         means = differences @ self.weights
-        if len(means) < 2 or (images := self.error(differences)) is None:
+        if len(means) < 2 or None in others or (images := self.error(differences)) is None:
             return None
         mean = float(means.mean())
-        errors = [(standard_error(means.std(ddof=1), len(means), self.step), len(means) - 1), images]
+        errors = [
+            (standard_error(means.std(ddof=1), len(means), self.step), len(means) - 1),
+            images,
+            *filter(None, others),
+        ]
 
         def margin(level: float) -> float:
             return hypot(*(critical_t(freedom, level) * error for error, freedom in errors))
@@ -96,7 +104,11 @@ class Sample:
 
 
 def read_groups(study: Study, plan: Plan) -> dict[str, Labels]:
-    """The groups of the test images, for the data sets that have any."""
-    folders = {job.dataset: study.data(job.dataset) for job in plan.jobs}
+    """The groups of the test images, for the data sets that are trained on and have any."""
+    return groups_of(study, (job.dataset for job in plan.jobs))
+
+
+def groups_of(study: Study, datasets: Iterable[str]) -> dict[str, Labels]:
+    folders = {name: study.data(name) for name in datasets}
     groups = {name: read_about(folder).test_groups for name, folder in folders.items() if about_file(folder).is_file()}
     return {name: np.array(found) for name, found in groups.items() if found}

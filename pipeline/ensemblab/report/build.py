@@ -17,8 +17,10 @@ from ensemblab.report.figures.activations import activation_charts
 from ensemblab.report.figures.canvas import Chart, house_style, save
 from ensemblab.report.figures.errors import error_charts
 from ensemblab.report.figures.evidence import forest_charts, reliability_charts
+from ensemblab.report.figures.frontier import frontier_charts
 from ensemblab.report.figures.heads import head_charts
 from ensemblab.report.figures.maps import map_charts
+from ensemblab.report.figures.robustness import coverage_charts, severity_charts
 from ensemblab.report.figures.training import training_charts
 from ensemblab.report.figures.tuning import tuning_charts
 from ensemblab.report.names import glossary
@@ -31,6 +33,8 @@ from ensemblab.report.tables.differences import conclusion_table, difference_tab
 from ensemblab.report.tables.formats import write_table
 from ensemblab.report.tables.model import Table
 from ensemblab.report.tables.published import published_tables
+from ensemblab.report.tables.robustness import abstaining_table, latency_table, shift_tables, unfamiliar_tables
+from ensemblab.report.tables.summary import summary_table
 from ensemblab.report.tables.tuning import tuning_table
 from ensemblab.report.tables.uncertainty import uncertainty_tables
 from ensemblab.report.wording import tuning_note
@@ -83,6 +87,7 @@ def _contents(study: Study, findings: Findings, caveats: Caveats) -> dict[str, I
     """The page's sections in order. Figures are drawn one at a time, as they are asked for."""
     return {
         "Results": chain(
+            [summary_table(findings)],
             accuracy_tables(findings),
             forest_charts(findings),
             [conclusion_table(findings)],
@@ -90,7 +95,10 @@ def _contents(study: Study, findings: Findings, caveats: Caveats) -> dict[str, I
         ),
         "Beside the papers": published_tables(findings),
         "Tuning": chain([tuning_table(findings)], tuning_charts(findings)),
-        "Cost": cost_tables(findings),
+        "Shift": chain(severity_charts(findings), shift_tables(findings)),
+        "Unfamiliar images": unfamiliar_tables(findings),
+        "Abstaining": chain(coverage_charts(findings), [abstaining_table(findings)]),
+        "Cost": chain(frontier_charts(findings), cost_tables(findings), [latency_table(findings)]),
         "Training": chain(
             training_charts(findings), head_charts(findings), activation_charts(findings), map_charts(findings)
         ),

@@ -71,7 +71,7 @@ def _summary(arm: Arm) -> dict[str, float]:
         "accuracy": accuracy.mean,
         "accuracy_sd": accuracy.sd,
         "nll": arm.spread("nll").mean,
-        "val_accuracy": arm.spread("val_accuracy").mean if arm.has("val_accuracy") else None,
+        **{name: arm.spread(name).mean for name in ("val_accuracy", "shift_accuracy", "ood_auroc") if arm.has(name)},
         "n": accuracy.n,
     }
     return {key: value for key, value in values.items() if value is not None}

@@ -62,10 +62,11 @@ def swap_data(preset: str, path: Path, data: Survey) -> tuple[str, list[str]]:
     if size := params["datasets"][first].get("size", None if data.kind == "npz" else 32):
         own["size"] = size
     # The first data set's own settings, such as its number of epochs, pass to the user's.
-    params["overrides"] = [entry for entry in params["overrides"] if entry.get("dataset", first) == first]
+    params["overrides"] = [entry for entry in params.get("overrides", ()) if entry.get("dataset", first) == first]
     for entry in params["overrides"]:
         entry.pop("dataset", None)
-    _use_only(params, name, own, [family for family in FAMILIES if params[family]["datasets"]])
+    _use_only(params, name, own, [each for each in (*FAMILIES, "compare") if params.get(each, {}).get("datasets")])
+    params.get("evaluate", {}).pop("ood", None)  # they were unfamiliar beside the preset's images
     words = [f"The preset's recipe for {first}, on {data.train_images:,} images in {data.classes} classes."]
     return _dump(params, words), words
 

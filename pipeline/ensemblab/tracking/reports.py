@@ -26,7 +26,8 @@ def metric_name(column: str) -> str:
         return f"total_{column}"
     if column == "lr":  # `lr` is the curve
         return "lr_used"
-    return column if column.startswith(("val_", "parameters_", "networks")) else f"test_{column}"
+    as_they_are = ("val_", "parameters_", "networks", "flops_", "latency_", "shift", "ood_")
+    return column if column.startswith(as_they_are) else f"test_{column}"
 
 
 def mirror_report(store: Store, reports: Path, title: str, experiment: str | None) -> int:

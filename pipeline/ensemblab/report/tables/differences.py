@@ -38,22 +38,25 @@ def conclusion_table(findings: Findings) -> Table:
 
 
 def difference_tables(findings: Findings) -> Iterator[Table]:
-    def table(name: str, what: str, comparisons: Sequence[Comparison], digits: int, preface: str = "") -> Table:
-        seeds = len(findings.plan.seeds)
-        caption = (
-            f"{preface}Method minus baseline over {seeds} seeds. The last column is the 95% interval on new images"
-            f"{_whole_groups(findings)}. The rest is for new seeds on this same test set, with p and the verdict "
-            "corrected within one data set and model. Detectable is the least true difference found four times in five."
-        )
-        rows = [_row(comparison, digits) for comparison in comparisons]
-        title = f"Paired differences in {what}"
-        return Table(name, title, caption if seeds > 1 else _ONE_SEED, _COLUMNS, rows, judges=True)
-
     if findings.plan.score == "balanced_accuracy":
-        yield table("differences_balanced", "balanced test accuracy (points)", findings.scored, 2)
-    yield table("differences", "test accuracy (points)", findings.comparisons, 2)
+        yield difference_table(findings, "differences_balanced", "balanced test accuracy (points)", findings.scored, 2)
+    yield difference_table(findings, "differences", "test accuracy (points)", findings.comparisons, 2)
     losses = compare(findings.arms, "nll", findings.groups)
-    yield table("differences_nll", "test NLL (nats)", losses, 3, "Lower is better. ")
+    yield difference_table(findings, "differences_nll", "test NLL (nats)", losses, 3, "Lower is better. ")
+
+
+def difference_table(
+    findings: Findings, name: str, what: str, comparisons: Sequence[Comparison], digits: int, preface: str = ""
+) -> Table:
+    seeds = len(findings.plan.seeds)
+    caption = (
+        f"{preface}Method minus baseline over {seeds} seeds. The last column is the 95% interval on new images"
+        f"{_whole_groups(findings)}. The rest is for new seeds on this same test set, with p and the verdict "
+        "corrected within one data set and model. Detectable is the least true difference found four times in five."
+    )
+    rows = [_row(comparison, digits) for comparison in comparisons]
+    title = f"Paired differences in {what}"
+    return Table(name, title, caption if seeds > 1 else _ONE_SEED, _COLUMNS, rows, judges=True)
 
 
 def interval_entry(comparison: Comparison, form: str) -> Entry:

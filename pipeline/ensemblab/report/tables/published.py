@@ -4,7 +4,14 @@ from collections.abc import Iterator
 
 from ensemblab.analysis.arms import Arm
 from ensemblab.analysis.findings import Findings
-from ensemblab.analysis.published import STE_EPOCHS, published_accuracy, published_gain, published_seconds
+from ensemblab.analysis.published import (
+    BASELINES,
+    STE_EPOCHS,
+    published_accuracy,
+    published_baseline,
+    published_gain,
+    published_seconds,
+)
 from ensemblab.report.tables.cost import overhead_entry
 from ensemblab.report.tables.differences import interval_entry
 from ensemblab.report.tables.model import (
@@ -19,6 +26,7 @@ from ensemblab.report.tables.model import (
     over_seeds,
     words,
 )
+from ensemblab.report.tables.summary import flops_entry
 
 
 def published_tables(findings: Findings) -> Iterator[Table]:
@@ -28,6 +36,7 @@ def published_tables(findings: Findings) -> Iterator[Table]:
     yield _accuracy(findings)
     yield _time(findings)
     yield _ste(findings)
+    yield _field(findings)
 
 
 def _accuracy(findings: Findings) -> Table:
@@ -55,6 +64,31 @@ def _accuracy(findings: Findings) -> Table:
     columns = [Column(title, group) for group in ("Ours", "Published") for title in ("Accuracy", "Epochs")]
     columns = [METHOD, *columns, Column("From", "Published", numeric=False)]
     return Table("published", "Test accuracy (%), beside the INE paper's", caption, columns, listing(arms, entries))
+
+
+def _field(findings: Findings) -> Table:
+    def entries(arm: Arm) -> list[Entry]:
+        row, plain = published_baseline(arm), BASELINES["plain"].core_hours
+        assert row and plain
+        multiple = row.core_hours and row.core_hours / plain
+        budget = "not given" if multiple is None else f"{multiple:.0f}×" + ", unequal" * (multiple != 1)
+        ours = [metric_entry(arm, "accuracy", 2), metric_entry(arm, "nll", 3)]
+        theirs = [
+            number(row.accuracy, ".1f"),
+            number(row.nll, ".3f"),
+            Entry(budget, {"": multiple, "in words": budget}),
+        ]
+        return [*ours, flops_entry(arm, "flops_training", findings.arms), *theirs, words(row.name)]
+
+    caption = (
+        f"Ours: {over_seeds(len(findings.plan.seeds))} Published: google/uncertainty-baselines, where each method has "
+        "its own recipe and budget, and MC dropout is inside the residual blocks. Training is a multiple of plain "
+        "training's: ours in FLOPs, theirs in core-hours. So this table places our numbers, and tests nothing."
+    )
+    columns = [Column(title, group) for group in ("Ours", "Published") for title in ("Accuracy (%)", "NLL", "Training")]
+    columns = [METHOD, *columns, Column("As", "Published", numeric=False)]
+    rows = listing(filter(published_baseline, findings.arms), entries)
+    return Table("published_field", "Beside the field's published figures", caption, columns, rows)
 
 
 def _time(findings: Findings) -> Table:

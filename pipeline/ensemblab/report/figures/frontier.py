@@ -1,0 +1,70 @@
+"""Quality against cost, and the arms that no other beats on both."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from ensemblab.analysis.arms import Arm, by_setting
+from ensemblab.analysis.findings import Findings
+from ensemblab.report.figures.canvas import DPI, GREY, Chart, colour, fitted
+from ensemblab.report.tables.summary import FLOPS, HOW_COUNTED, with_prefix
+from ensemblab.report.wording import SCORES
+
+MARKERS = "osD^vPX<>"
+
+
+def frontier(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
+    """Of (cost, quality) points, those that are better than every other at their cost or below, cheapest first."""
+    kept: list[tuple[float, float]] = []
+    for cost, quality in sorted(points, key=lambda point: (point[0], -point[1])):
+        if not kept or quality > kept[-1][1]:
+            kept.append((cost, quality))
+    return kept
+
+
+def frontier_charts(findings: Findings) -> Iterator[Chart]:
+    score = findings.plan.score
+    qualities = {score: f"Test {SCORES[score]} (%)", "nll": "Test NLL"}
+    for setting, found in by_setting(findings.plain).items():
+        costs = [cost for cost in FLOPS if all(arm.has(cost) and arm.spread(cost).mean > 0 for arm in found)]
+        if not costs or len(found) < 2:
+            continue
+        figure = Figure((2.4 + 3.6 * len(costs), max(4.8, 0.21 * len(found) + 1)), DPI, layout="constrained")
+        grid = figure.subplots(2, len(costs), squeeze=False, sharex="col", sharey="row")
+        styles = {
+            arm: Line2D([], [], ls="", color=colour(arm.info.id), marker=MARKERS[n % 9]) for n, arm in enumerate(found)
+        }
+        for panel, (quality, cost) in zip(grid.flat, product(qualities, costs), strict=True):
+            _draw(panel, styles, cost, quality)
+            panel.set(xlabel=f"{FLOPS[cost]} FLOPs", ylabel=qualities[quality])
+            panel.label_outer()
+        figure.legend(styles.values(), [fitted(arm.label, 30, 1) for arm in found], loc="outside right center")
+        caption = (
+            "Means over the seeds. The grey line is the frontier: the best that was reached at each cost or less. "
+            f"Filled marks lie on it, which does not make their lead real. {HOW_COUNTED}"
+        )
+        name = f"frontier.{setting.dataset}.{setting.model}"
+        yield Chart(name, f"Quality against cost: {setting.label}", caption, figure, found)
+
+
+def _draw(panel: Axes, styles: Mapping[Arm, Line2D], cost: str, quality: str) -> None:
+    sign = -1 if quality == "nll" else 1
+    # To three digits, or a few more FLOPs in a head would leave a worse arm on the frontier.
+    points = {arm: (float(f"{arm.spread(cost).mean:.3g}"), sign * arm.spread(quality).mean) for arm in styles}
+    best, spent = frontier(list(points.values())), [spent for spent, _ in points.values()]
+    low, high = min(spent) / 1.3, max(spent) * 1.3
+    steps = np.array([*best, (high, best[-1][1])])
+    panel.step(steps[:, 0], sign * steps[:, 1], where="post", color=GREY, linewidth=1)
+    for arm, (x, y) in points.items():
+        tint = styles[arm].get_color()
+        panel.plot(x, sign * y, marker=styles[arm].get_marker(), color=tint, mfc=tint if (x, y) in best else "none")
+    panel.set(xscale="log", xlim=(low, high))
+    subs = (1,) if high > 200 * low else (1, 2, 5) if high > 6 * low else (1, 1.5, 2, 3, 4, 5, 7)
+    panel.xaxis.set(major_locator=LogLocator(subs=subs), minor_formatter=NullFormatter())
+    panel.xaxis.set_major_formatter(FuncFormatter(lambda count, _: with_prefix(count)))
+    panel.minorticks_off()

@@ -1,0 +1,49 @@
+# Tests: the arms of field-cifar on all of CIFAR-10, with a network small enough for a laptop.
+# Costs: 51 jobs and 567 epochs on 45,000 images, and the trials: a few core-hours.
+#   `ensemblab check --time` estimates it for this machine.
+
+title: The field on CIFAR-10, on a CPU
+seeds: [1, 2, 3]
+trial: false              # true caps epochs and images, to try the wiring
+skip: []
+
+datasets:
+  cifar10: {source: cifar10, validation: 0.1}
+  svhn: {source: svhn}
+
+models:
+  cnn:
+    arch: small-cnn
+    args: {width: 16}
+    epochs: 15
+    lr: 0.1
+    momentum: 0.9
+    weight_decay: 5e-4
+    batch_size: 128
+    pad: 4
+    flip: true
+
+compare:
+  datasets: [cifar10]
+  models: [cnn]
+  arms:                   # each has the whole budget
+    plain: {}
+    swa: {swa_lr: 0.02}
+    ema: {}
+    swag: {swa_lr: 0.02}
+    snapshot: {}
+    split_ensemble: {}
+    mc_dropout: {}
+    batch_ensemble: {}
+    mimo: {}
+    packed: {}
+  students:               # each has the last fifth of it, after its teacher
+    - {name: ine, alpha: 0.8, lr: 0.05}
+    - {name: ine_plus, alpha: 0.8, lr: 0.05}
+    - {name: ine_plus_plus, alpha: 0.8, lr: 0.05}
+    - {name: fge, alpha: 0.8, lr: 0.05, lr_min: 5e-4, cycle: 2}
+    - {name: soup, alpha: 0.8, lr: 0.05}  # its ingredients are fine-tunings, so they need a trained start
+
+evaluate:
+  shift: true
+  ood: [svhn]
