@@ -3,7 +3,7 @@
 import math
 import textwrap
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +24,7 @@ from ensemblab.report.escape import one_line
 
 DPI = 130
 GREY = "#777777"
+CROWD, HANDFUL = 8, 4  # the most banded lines in one panel; and beyond that, how many stand beside plain training's
 
 # From the Okabe-Ito and Paul Tol palettes. Methods of one family share axes, so theirs are the furthest apart.
 _assigned: dict[str, str] = {}
@@ -110,6 +111,31 @@ def panels(count: int, across: int = 3, size: tuple[float, float] = (3.3, 2.5)) 
     width, height = (5.6, 3.3) if count == 1 else (4.4, 3.0) if count == 2 else size
     figure = Figure((width * across, height * down + 0.4), DPI, layout="constrained")
     return figure, [figure.add_subplot(down, across, index + 1) for index in range(count)]
+
+
+def handfuls(arms: Sequence[Arm]) -> list[Sequence[Arm]]:
+    """The arms of each panel. A crowd is divided evenly, with plain training in every part."""
+    if len(arms) <= CROWD:
+        return [arms]
+    plain, rest = [arm for arm in arms if arm.info.plain], [arm for arm in arms if not arm.info.plain]
+    parts = np.array_split(np.arange(len(rest)), math.ceil(len(rest) / HANDFUL))
+    return [[*plain, *(rest[index] for index in part)] for part in parts]
+
+
+def name_in_margin(axes: Axes, heights: Mapping[Arm, float]) -> None:
+    """To the right, evenly spaced in the order of their heights, each with a line to its own at the panel's edge."""
+    for rank, arm in enumerate(sorted(heights, key=heights.__getitem__)):
+        line = {"arrowstyle": "-", "relpos": (0, 0.5), "shrinkB": 0, "color": colour(arm.info.id), "linewidth": 0.9}
+        axes.annotate(
+            fitted(arm.label, 30, 1),
+            (1, heights[arm]),
+            (1.22, (rank + 0.5) / len(heights)),
+            axes.get_yaxis_transform(),
+            "axes fraction",
+            {**line, "patchA": None, "shrinkA": 3, "connectionstyle": "arc,angleA=180,armA=26"},
+            annotation_clip=False,
+            va="center",
+        )
 
 
 def band(axes: Axes, curve: Curve, tint: str, label: str, **line: Any) -> None:

@@ -10,7 +10,18 @@ from ensemblab.analysis.curves import Curve
 from ensemblab.analysis.findings import Findings
 from ensemblab.analysis.metrics import reliability
 from ensemblab.analysis.statistics import BETTER, WORSE
-from ensemblab.report.figures.canvas import DPI, GREY, Chart, band, bands_caption, colour, fitted, legend, panels
+from ensemblab.report.figures.canvas import (
+    DPI,
+    GREY,
+    Chart,
+    band,
+    bands_caption,
+    colour,
+    fitted,
+    handfuls,
+    legend,
+    panels,
+)
 from ensemblab.report.wording import SCORES
 
 FULL_BIN = 10  # images
@@ -59,8 +70,9 @@ def reliability_charts(findings: Findings) -> Iterator[Chart]:
 
 def reliability_chart(findings: Findings) -> Chart:
     settings = grouped(findings.plain, lambda arm: (arm.setting, arm.info.family))
-    figure, axes = panels(len(settings), size=(3.3, 3.0))
-    for panel, ((setting, _), arms) in zip(axes, settings.items(), strict=True):
+    parts = [(setting, some) for (setting, _), arms in settings.items() for some in handfuls(arms)]
+    figure, axes = panels(len(parts), 2 if len(parts) == 4 else 3, (3.3, 3.0))
+    for panel, (setting, arms) in zip(axes, parts, strict=True):
         panel.plot([0, 100], [0, 100], color=GREY, linestyle=":", linewidth=1)
         for arm in arms:
             band(
@@ -68,7 +80,11 @@ def reliability_chart(findings: Findings) -> Chart:
             )
         panel.set(title=fitted(setting.label, 42), xlabel="Confidence (%)", ylabel="Test accuracy (%)")
         panel.set(xlim=(0, 101), ylim=(0, 101))
-    legend(figure)
+    if len(parts) == len(settings):
+        legend(figure)
+    else:
+        for panel in axes:
+            panel.legend(loc="lower right", fontsize=7)
     caption = (
         f"Below the diagonal, a model is too sure. Of 15 bins, those with fewer than {FULL_BIN} images for some seed "
         f"are left out. {bands_caption(len(findings.plan.seeds))}"

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ensemblab.analysis.arms import Arm, grouped
@@ -11,7 +10,7 @@ from ensemblab.analysis.confidence import risks
 from ensemblab.analysis.findings import Findings
 from ensemblab.analysis.metrics import Floats
 from ensemblab.config.evaluation import SEVERITIES
-from ensemblab.report.figures.canvas import DPI, GREY, Chart, colour, fitted
+from ensemblab.report.figures.canvas import DPI, Chart, colour, fitted, name_in_margin
 from ensemblab.report.tables.robustness import OURS
 
 COVERAGES = np.arange(5, 101)  # in percent. Below these a risk rests on a handful of images
@@ -52,15 +51,5 @@ def _figure(arms: Sequence[Arm], x: Floats, curve: Callable[[Arm], Floats], acro
             apart.plot(x, values - curves[plain], **style)
         whole.set(title=fitted(setting.label, 42), xlabel=across, ylabel=up, xlim=(x[0], x[-1]))
         apart.set(title=fitted(f"Minus {plain.label}", 42), xlabel=across, ylabel="Points", xlim=(x[0], x[-1]))
-        name_in_margin(apart, {arm: (x[-1], values[-1] - curves[plain][-1]) for arm, values in curves.items()})
+        name_in_margin(apart, {arm: values[-1] - curves[plain][-1] for arm, values in curves.items()})
     return figure
-
-
-def name_in_margin(axes: Axes, points: dict[Arm, tuple[float, float]]) -> None:
-    """To the right, evenly spaced in the order of the points' heights, each with a line to its point."""
-    for rank, arm in enumerate(sorted(points, key=lambda arm: points[arm][1])):
-        place, line = (1.1, (rank + 0.5) / len(points)), {"color": colour(arm.info.id), "linewidth": 0.6}
-        arrow = {"arrowstyle": "-", "relpos": (0, 0.5), "shrinkB": 0, **line}
-        text = fitted(arm.label, 30, 1)
-        label = axes.annotate(text, points[arm], place, textcoords="axes fraction", va="center", arrowprops=arrow)
-        label.set(annotation_clip=False, color="black" if arm.per_seed else GREY)

@@ -7,7 +7,17 @@ from matplotlib.axes import Axes
 from ensemblab.analysis.arms import Arm, by_setting
 from ensemblab.analysis.curves import Curve, Histories, own_runs, predictor_curve, teacher_runs
 from ensemblab.analysis.findings import Findings
-from ensemblab.report.figures.canvas import GREY, Chart, band, bands_caption, colour, legend, over_epochs, panels
+from ensemblab.report.figures.canvas import (
+    GREY,
+    Chart,
+    band,
+    bands_caption,
+    colour,
+    handfuls,
+    legend,
+    over_epochs,
+    panels,
+)
 from ensemblab.report.names import for_family
 
 
@@ -29,9 +39,10 @@ def training_charts(findings: Findings) -> Iterator[Chart]:
         arms = [arm for arm in findings.family(family) if arm.trained and not arm.variant]
         if not arms:  # only variants are left
             continue
-        figure, axes = panels(3 * len(by_setting(arms)))
+        rows = [(setting, some) for setting, found in by_setting(arms).items() for some in handfuls(found)]
+        figure, axes = panels(3 * len(rows))
         remaining = iter(axes)
-        for setting, found in by_setting(arms).items():
+        for setting, found in rows:
             heldout = heldout_name(found[0])
             quantities = {
                 "train_accuracy": "Training accuracy (%)",
@@ -41,7 +52,11 @@ def training_charts(findings: Findings) -> Iterator[Chart]:
             for (metric, quantity), panel in zip(quantities.items(), remaining, strict=False):
                 _draw(panel, findings, found, metric)
                 over_epochs(panel, setting.label, quantity)
-        legend(figure)
+        if len(rows) == len(by_setting(arms)):
+            legend(figure)
+        else:
+            for panel in axes[2::3]:
+                panel.legend(loc="center left", bbox_to_anchor=(1, 0.5))
         caption = bands_caption(len(findings.plan.seeds))
         caption += " A student branches off its teacher." * any(arm.job.teacher for arm in arms)
         columns = {key for arm in arms for row in findings.histories[arm.job.name] for key in row}

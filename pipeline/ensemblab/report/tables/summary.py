@@ -32,12 +32,16 @@ def summary_table(findings: Findings) -> Table:
     for metric, title in FLOPS.items():
         columns.append(Column(title, "FLOPs"))
         entries.append(partial(flops_entry, metric=metric, among=findings.arms))
+    if findings.tuning:
+        columns.append(Column("Tuning", "FLOPs"))
+        entries.append(partial(_tuning_entry, findings=findings))
     caption = (
         f"Means over the seeds, whose deviations are in the .csv. {HOW_COUNTED} In brackets, the multiple of plain "
         "training's. The best at equal budget is bold, which does not make its lead real: see the paired differences."
     )
+    caption += " Tuning is paid once for all seeds." * bool(findings.tuning)
     if not all(arm.has("flops_training") for arm in findings.arms):
-        caption += " Runs of earlier versions have no count of their training."
+        caption += " A dash stands where FLOPs were not counted, as in the runs of earlier versions."
     rows = listing(findings.every_arm, lambda arm: [entry(arm) for entry in entries])
     return Table("summary", "Quality and cost", caption, columns, rows)
 
@@ -53,6 +57,12 @@ def with_prefix(count: float) -> str:
     count = float(f"{count:.3g}")
     power = min(int(math.log10(max(count, 1))) // 3, 8)
     return f"{count / 1000**power:#.3g}".rstrip(".") + f" {' kMGTPEZY'[power]}".rstrip()
+
+
+def _tuning_entry(arm: Arm, findings: Findings) -> Entry:
+    searches = [each.tuned for each in findings.tuning if each.arm is arm]
+    count = float(sum(tuned.teacher_flops + sum(trial.flops for trial in tuned.trials) for tuned in searches))
+    return Entry(with_prefix(count), {"": count}, (arm,)) if count else BLANK
 
 
 def flops_entry(arm: Arm, metric: str, among: Sequence[Arm]) -> Entry:

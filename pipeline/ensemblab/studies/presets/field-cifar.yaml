@@ -42,8 +42,12 @@ compare:
     - {name: ine, alpha: 0.8, lr: 0.01}
     - {name: ine_plus, alpha: 0.8, lr: 0.01}
     - {name: ine_plus_plus, alpha: 0.8, lr: 0.01}
-    - {name: fge, alpha: 0.8, lr: 0.05, lr_min: 5e-4, cycle: 4}
+    - {name: fge, alpha: 0.8, lr: 0.05, lr_min: 5e-4, cycle: 2}
     - {name: soup, alpha: 0.8, lr: 0.01}  # its ingredients are fine-tunings, so they need a trained start
+
+tuning:
+  trials: 8               # for every arm
+  share: 0.25             # of the budget, for each trial
 
 evaluate:
   shift: true

@@ -44,6 +44,10 @@ compare:
     - {name: fge, alpha: 0.8, lr: 0.05, lr_min: 5e-4, cycle: 2}
     - {name: soup, alpha: 0.8, lr: 0.05}  # its ingredients are fine-tunings, so they need a trained start
 
+tuning:
+  trials: 4               # for every arm
+  share: 0.4              # of the budget, for each trial
+
 evaluate:
   shift: true
   ood: [svhn]
