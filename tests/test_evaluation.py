@@ -1,10 +1,12 @@
 """Every arm of the field's preset, really trained, on corrupted, shifted and unfamiliar images."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
+import safetensors.torch
 import torch
 from PIL import Image
 from safetensors.numpy import load_file
@@ -12,6 +14,9 @@ from scipy import stats
 from scipy.special import softmax
 from sklearn import metrics
 
+from ensemblab.analysis.arms import gather_arms
+from ensemblab.analysis.comparisons import compare
+from ensemblab.analysis.contrasts import contrast
 from ensemblab.analysis.findings import analyse
 from ensemblab.cli.studies import init
 from ensemblab.config.evaluation import CORRUPTIONS, SEVERITIES
@@ -21,13 +26,13 @@ from ensemblab.errors import UserError
 from ensemblab.evaluation.corruptions import corrupt
 from ensemblab.evaluation.questions import questions
 from ensemblab.evaluation.sitting import evaluate
-from ensemblab.inference.export import export_run
-from ensemblab.inference.predictor import Predictor, read_description
 from ensemblab.methods import built_in
+from ensemblab.models.build import build_network
 from ensemblab.plan.load import load_params, read_yaml
 from ensemblab.plan.planner import make_plan
 from ensemblab.report.build import build_report
 from ensemblab.results.exams import planned_exams
+from ensemblab.results.folder import read_run
 from ensemblab.results.planned import read_planned
 from ensemblab.sources.prepare import SAMPLE
 from ensemblab.studies.scaffold import presets
@@ -92,11 +97,20 @@ def asked(field, kind, dataset):
 
 
 @pytest.fixture(scope="module")
-def members(field, tmp_path_factory):
-    """Images to the (members, n, classes) probabilities of a snapshot ensemble, by way of its export."""
-    export_run(field[0], SNAPSHOT, folder := tmp_path_factory.mktemp("export") / "model")
-    predictor = Predictor(read_description(folder), folder)
-    return lambda images: softmax(predictor.networks[0](predictor.inputs(images)).detach().double().numpy(), axis=-1)
+def members(field):
+    """Images to the (members, n, classes) probabilities of a snapshot ensemble, from its files and a plain network."""
+    run = read_run(field[0].run(SNAPSHOT))
+    network, shape = (
+        build_network(run.record.job.network, 3, 3, (12, 12), field[0].networks).eval(),
+        run.record.preprocessing,
+    )
+
+    def logits(name, images):
+        network.load_state_dict(safetensors.torch.load_file(run.folder / "weights" / f"{name}.safetensors"))
+        inputs = (images / 255 - torch.tensor(shape.mean)) / torch.tensor(shape.std)
+        return network(inputs.permute(0, 3, 1, 2)).detach().double().numpy()
+
+    return lambda images: softmax([logits(name, images) for name in run.outcome.networks], axis=-1)
 
 
 def test_the_presets_have_the_same_arms_and_every_method_that_suits_their_networks():
@@ -176,12 +190,24 @@ def test_each_result_answers_the_test_set_as_it_did_after_training(field):
 @pytest.mark.parametrize("score", ["shift_accuracy", "shift_nll", "ood_auroc", "shifted_accuracy.clinic"])
 def test_the_main_scores_get_scipys_interval_over_seeds_and_a_wider_one_on_new_images(field, score):
     by_seed = rows(field[0]).pivot(index="seed", columns="arm", values=score).dropna(subset="plain")
-    found = table(field[0], f"differences_{score}").set_index(["Method", "Baseline"]).loc["MIMO", "Plain training"]
-    low, high = stats.ttest_rel(by_seed.mimo, by_seed.plain).confidence_interval()
+    arm = by_seed.dropna(axis=1).sub(by_seed.plain, axis=0).std().idxmax()  # seeds that tie get a wider interval
+    found = table(field[0], f"differences_{score}").set_index(["Method", "Baseline"])
+    found = found.loc[field[1].infos[arm].label, "Plain training"]
+    low, high = stats.ttest_rel(by_seed[arm], by_seed.plain).confidence_interval()
     assert (found["95% interval low"], found["95% interval high"]) == pytest.approx((low, high))
     assert found["On new images low"] < low < high < found["On new images high"]
     assert (found["On new images low"] + found["On new images high"]) == pytest.approx(low + high)
-    assert found.Verdict == "not distinguishable"
+
+
+def test_a_clear_gap_is_a_verdict_and_for_nll_less_is_better(field):
+    def apart(result):
+        scores = {name: value + 50 * (result.arm == "ema") for name, value in result.scores.items()}
+        return replace(result, scores=scores)
+
+    findings = analyse(*field)
+    comparisons = compare(gather_arms(field[1], [apart(r) for r in findings.results if r.arm in ("plain", "ema")]))
+    verdicts = [contrast(comparisons, score, {})[0].difference.verdict for score in ("ood_auroc", "shift_nll")]
+    assert verdicts == ["better", "worse"]
 
 
 def test_every_score_reaches_mlflow(field, study):
@@ -189,6 +215,8 @@ def test_every_score_reaches_mlflow(field, study):
     write_plan(plan.model_copy(update={"jobs": [job for job in plan.jobs if job.name == SNAPSHOT]}), study)
     for job in (job for job in plan.jobs if job.name != SNAPSHOT):
         shutil.rmtree(study.run(job.name))
+    for path in [*study.reports.glob("tables/*"), *study.reports.glob("figures/*")]:  # each is a call to the store
+        path.unlink()
     sync(study, store := open_store(with_store(study)))
     row = rows(study).loc[SNAPSHOT].dropna()
     logged = store.find(row.uid).data.metrics

@@ -227,7 +227,9 @@ def test_a_preset_states_its_true_size_and_shrinks_with_one_setting(preset):
     assert f"Costs: {len(plan.jobs)} jobs" in opening
     assert " epochs" not in opening or f"{sum(job.recipe.epochs for job in plan.jobs):,} epochs" in opening
     trial = plan_with({"trial": True}, SHIPPED[preset])
-    assert jobs(trial).keys() == jobs(plan).keys()
+    assert [(job.method, job.variant, job.seed) for job in trial.jobs] == [
+        (j.method, j.variant, j.seed) for j in plan.jobs
+    ]
     assert max(job.epochs[-1] for job in trial.jobs) == 5
     assert {data.limit for data in trial.datasets} == {256}
 

@@ -63,7 +63,7 @@ def test_a_teacher_is_charged_up_to_the_epoch_that_was_taken(tmp_path):
 @pytest.mark.parametrize(("trial", "shown"), [(False, 5), (True, 0)])
 def test_published_figures_stand_beside_the_full_size_preset_with_their_budgets(tmp_path, trial, shown):
     raw = read_yaml(presets()["field-cifar"]) | {"seeds": [1, 2], "trial": trial, "evaluate": {}, "tuning": {}}
-    raw["compare"]["students"] = []
+    raw["compare"] |= {"arms": {name: {} for name in ("ema", "mc_dropout", "batch_ensemble", "mimo")}, "students": []}
     (table,) = (t for t in published_tables(analyse(*finished_study(tmp_path, raw))) if t.name == "published_field")
     expected = [
         ("Plain training", "79.8", "0.875", "1×"),

@@ -64,8 +64,9 @@ class Baseline:
     core_hours: float | None
 
 
-BASELINES = {
-    "plain": Baseline("Deterministic", 79.8, 0.875, 1.1 * 8),
+PLAIN_HOURS = 1.1 * 8
+_BASELINES = {
+    "plain": Baseline("Deterministic", 79.8, 0.875, PLAIN_HOURS),
     "batch_ensemble": Baseline("BatchEnsemble of 4", 81.9, 0.690, 5.5 * 8),
     "mimo": Baseline("MIMO", 82.0, 0.690, None),
     "mc_dropout": Baseline("MC dropout, 30 passes", 80.7, 0.785, 1.1 * 8),
@@ -75,7 +76,7 @@ BASELINES = {
 
 def published_baseline(arm: Arm) -> Baseline | None:
     comparable = arm.job.arm and _stock_setting(arm) == ("cifar100", "wrn28x10")
-    return BASELINES.get(arm.results[0].method) if comparable else None
+    return _BASELINES.get(arm.results[0].method) if comparable else None
 
 
 def published_accuracy(arm: Arm) -> Published | None:

@@ -45,7 +45,7 @@ class Exam:
 
 @dataclass(frozen=True)
 class Answers:
-    """`arrays` have an entry for each image shown. docs/formats.md lists them, and the `notes`."""
+    """`arrays` have an entry for each image shown. docs/formats.md lists them."""
 
     arrays: Mapping[str, NDArray[Any]]
     notes: Mapping[str, Any]

@@ -39,8 +39,8 @@ def frontier_charts(findings: Findings) -> Iterator[Chart]:
                 panel.label_outer()
             name_in_margin(row[-1], {arm: arm.spread(quality).mean for arm in found})
         caption = (
-            "Means over the seeds. The thick grey line is the frontier: the best that was reached at each cost or less. "
-            f"Filled marks lie on it, which does not make their lead real. {HOW_COUNTED}"
+            "Means over the seeds. The thick grey line is the frontier: the best that was reached at each cost or "
+            f"less. Filled marks lie on it, which does not make their lead real. {HOW_COUNTED}"
         )
         name = f"frontier.{setting.dataset}.{setting.model}"
         yield Chart(name, f"Quality against cost: {setting.label}", caption, figure, found)

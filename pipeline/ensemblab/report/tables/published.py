@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ensemblab.analysis.arms import Arm
 from ensemblab.analysis.findings import Findings
 from ensemblab.analysis.published import (
-    BASELINES,
+    PLAIN_HOURS,
     STE_EPOCHS,
     published_accuracy,
     published_baseline,
@@ -68,9 +68,9 @@ def _accuracy(findings: Findings) -> Table:
 
 def _field(findings: Findings) -> Table:
     def entries(arm: Arm) -> list[Entry]:
-        row, plain = published_baseline(arm), BASELINES["plain"].core_hours
-        assert row and plain
-        multiple = row.core_hours and row.core_hours / plain
+        row = published_baseline(arm)
+        assert row is not None
+        multiple = row.core_hours and row.core_hours / PLAIN_HOURS
         budget = "not given" if multiple is None else f"{multiple:.0f}×" + ", unequal" * (multiple != 1)
         ours = [metric_entry(arm, "accuracy", 2), metric_entry(arm, "nll", 3)]
         theirs = [
