@@ -9,7 +9,7 @@ from ensemblab.analysis.findings import analyse
 from ensemblab.analysis.metrics import Predictions
 from ensemblab.plan.load import read_yaml
 from ensemblab.report.figures.frontier import frontier
-from ensemblab.report.tables.published import published_tables
+from ensemblab.report.tables.published import field_table
 from ensemblab.report.tables.summary import with_prefix
 from ensemblab.studies.scaffold import presets
 from synthetic import finished_study, params, results_frame, rewrite
@@ -64,7 +64,7 @@ def test_a_teacher_is_charged_up_to_the_epoch_that_was_taken(tmp_path):
 def test_published_figures_stand_beside_the_full_size_preset_with_their_budgets(tmp_path, trial, shown):
     raw = read_yaml(presets()["field-cifar"]) | {"seeds": [1, 2], "trial": trial, "evaluate": {}, "tuning": {}}
     raw["compare"] |= {"arms": {name: {} for name in ("ema", "mc_dropout", "batch_ensemble", "mimo")}, "students": []}
-    (table,) = (t for t in published_tables(analyse(*finished_study(tmp_path, raw))) if t.name == "published_field")
+    table = field_table(analyse(*finished_study(tmp_path, raw)))
     expected = [
         ("Plain training", "79.8", "0.875", "1×"),
         ("MC dropout", "80.7", "0.785", "1×"),

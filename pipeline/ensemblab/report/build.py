@@ -32,7 +32,7 @@ from ensemblab.report.tables.cost import cost_tables
 from ensemblab.report.tables.differences import conclusion_table, difference_tables
 from ensemblab.report.tables.formats import write_table
 from ensemblab.report.tables.model import Table
-from ensemblab.report.tables.published import published_tables
+from ensemblab.report.tables.published import field_table, published_tables
 from ensemblab.report.tables.robustness import abstaining_table, latency_table, shift_tables, unfamiliar_tables
 from ensemblab.report.tables.summary import summary_table
 from ensemblab.report.tables.tuning import tuning_table
@@ -93,7 +93,7 @@ def _contents(study: Study, findings: Findings, caveats: Caveats) -> dict[str, I
             [conclusion_table(findings)],
             difference_tables(findings),
         ),
-        "Beside the papers": published_tables(findings),
+        "Beside the papers": chain(published_tables(findings), [field_table(findings)]),
         "Tuning": chain([tuning_table(findings)], tuning_charts(findings)),
         "Shift": chain(severity_charts(findings), shift_tables(findings)),
         "Unfamiliar images": unfamiliar_tables(findings),

@@ -36,7 +36,6 @@ def published_tables(findings: Findings) -> Iterator[Table]:
     yield _accuracy(findings)
     yield _time(findings)
     yield _ste(findings)
-    yield _field(findings)
 
 
 def _accuracy(findings: Findings) -> Table:
@@ -66,7 +65,9 @@ def _accuracy(findings: Findings) -> Table:
     return Table("published", "Test accuracy (%), beside the INE paper's", caption, columns, listing(arms, entries))
 
 
-def _field(findings: Findings) -> Table:
+def field_table(findings: Findings) -> Table:
+    """Empty unless `compare` has WRN-28-10 on the published split of CIFAR-100, at full size."""
+
     def entries(arm: Arm) -> list[Entry]:
         row = published_baseline(arm)
         assert row is not None
@@ -87,7 +88,7 @@ def _field(findings: Findings) -> Table:
     )
     columns = [Column(title, group) for group in ("Ours", "Published") for title in ("Accuracy (%)", "NLL", "Training")]
     columns = [METHOD, *columns, Column("As", "Published", numeric=False)]
-    rows = listing(filter(published_baseline, findings.arms), entries)
+    rows = listing(filter(published_baseline, [] if findings.plan.folds else findings.arms), entries)
     return Table("published_field", "Beside the field's published figures", caption, columns, rows)
 
 
