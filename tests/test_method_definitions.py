@@ -10,7 +10,6 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from ensemblab.errors import UserError
 from ensemblab.methods import built_in
 from ensemblab.methods.batch_ensemble import EveryMember, RankOne
 from ensemblab.methods.mc_dropout import Mask, Thinned
@@ -84,9 +83,11 @@ def test_a_later_member_is_a_plain_run_of_its_own_on_the_next_batches(start, nam
     assert_close(whole.method.predictor(["member2"]).state_dict(), alone.method.model.state_dict(), rtol=0, atol=0)
 
 
-def test_a_budget_with_fewer_steps_than_members_is_refused(start):
-    with pytest.raises(UserError, match="15 steps are too few for 16 members"):
-        next(start("soup", members=16).epochs())
+def test_a_budget_with_fewer_steps_than_members_has_a_member_a_step_and_says_so(start, capsys):
+    trainer = start("snapshot", {"epochs": 1})
+    list(trainer.epochs())
+    assert len(trainer.method.finish().arrays["test_members"]) == 3
+    assert "has 3 steps, and so as many members, not 4" in capsys.readouterr().err
 
 
 def test_a_uniform_soup_has_the_mean_weights_and_statistics_of_its_own(start):

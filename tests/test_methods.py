@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from ensemblab.config.search import Range
 from ensemblab.data.store import read_data
@@ -17,9 +17,15 @@ from ensemblab.models.members import pool
 from ensemblab.plan.load import load_params
 from ensemblab.plan.planner import make_plan
 from ensemblab.plan.trying import try_networks
-from ensemblab.results.folder import read_run
+from ensemblab.results.folder import read_run, weights_file
+from ensemblab.tracking.store import open_store
+from ensemblab.tracking.sync import sync
+from ensemblab.training import optimizer
 from ensemblab.training.checkpoint import Checkpoints
-from jobs import changed, prepared, train, trainer_of
+from ensemblab.training.device import Runtime
+from ensemblab.training.rehearsal import Kernels
+from jobs import changed, prepared, train, train_all, trainer_of
+from mirrored import with_store
 from studies import make_study, tiny_params, write_npz
 from tape import Tapes
 
@@ -50,7 +56,8 @@ def comparing(folder, model, arms, students=(), **changes):
 
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory):
-    models = {"cnn": {"arch": "small-cnn", "args": {"width": 4}}, "resnet": RESNET | {"weights": "body.safetensors"}}
+    frozen = {"weights": "body.safetensors", "body_lr": 0.0, "epochs": 2}
+    models = {"cnn": {"arch": "small-cnn", "args": {"width": 4}}, "resnet": RESNET | frozen}
     found = {}
     for name, model in models.items():
         arms = {arm: ARMS[arm][0] for network, arm in PAIRS if network == name}
@@ -123,6 +130,39 @@ def test_under_a_rich_recipe_a_replayed_and_resumed_job_gives_the_eager_bits(job
     assert "eagerly" not in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("arm", ARMS)
+def test_a_step_makes_no_tensor_off_its_device(jobs, tmp_path, monkeypatch, arm):
+    monkeypatch.setattr(optimizer, "sgd", lambda *_, **__: None)  # the meta device has no fused kernel
+    trainer = trainer_of(*jobs["cnn", arm][:2], tmp_path, Runtime(torch.device("meta"), "float32"))
+    with Kernels(torch.device("meta")) as kernels:
+        trainer.step.rehearse(32)
+    assert kernels.faults == []
+
+
+@pytest.mark.parametrize("arm", [arm for arm in ARMS if arm != "packed"])
+def test_a_frozen_body_keeps_its_trained_weights_in_every_member(jobs, arm):
+    study, _, run = jobs["resnet", arm]
+    body = load_file(study.networks / "body.safetensors")
+    for name in run.outcome.networks:
+        saved = load_file(weights_file(run.folder, name))
+        saved = {key.removeprefix("network.").replace(".layer.", "."): value for key, value in saved.items()}
+        for key in (key for key in body if key.startswith("layer") and key.endswith(("weight", "bias"))):
+            assert torch.equal(saved[key], body[key]), key
+
+
+def test_mlflow_has_each_methods_curves(jobs):
+    study = with_store(jobs["cnn", "plain"][0])
+    sync(study, store := open_store(study))
+    own = dict.fromkeys(["ema", "swag", "soup"], "average_accuracy")
+    own |= dict.fromkeys(["snapshot", "split_ensemble", "mc_dropout"], "ensemble_accuracy")
+    for arm in ARMS:
+        run = jobs["cnn", arm][2]
+        for key in ("train_loss", "heldout_nll", own.get(arm, "heldout_accuracy")):
+            curve = store.client.get_metric_history(store.find(run.record.uid).info.run_id, key)
+            assert curve, (arm, key)
+            assert {p.step: p.value for p in curve} == {row["epoch"]: row[key] for row in run.history() if key in row}
+
+
 def test_parameters_and_flops_are_those_counted_by_hand(jobs):
     """The network has convolutions of 3, 4, 8, 16 and 16 channels, on 144, 36, 9 and 9 pixels, and 3 classes."""
 
@@ -161,6 +201,14 @@ def net(classes):
     rows = [nn.Flatten(0, 1), nn.Flatten(), nn.Linear(144, 4), nn.Unflatten(0, (-1, 3)), nn.Flatten()]
     return nn.Sequential(*rows, nn.Linear(12, classes))
 """
+
+
+def test_each_can_continue_from_a_teacher_within_its_budget(tmp_path):
+    students = [{"name": arm, "alpha": 0.6} | ARMS[arm][0] for arm in ARMS if arm != "packed"]
+    study = comparing(tmp_path, {"args": {"width": 4}}, {}, students)
+    for job in (job for job in train_all(study).jobs if job.teacher):
+        outcome = read_run(study.run(job.name)).outcome
+        assert (job.arm, outcome.steps, list(job.epochs)) == (job.arm, 3, [3])
 
 
 @pytest.mark.parametrize(

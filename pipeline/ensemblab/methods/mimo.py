@@ -62,7 +62,7 @@ class Mimo(Method):
         first.weight = nn.Parameter(torch.cat(slots, dim=1))
         for name in output_layers(network):
             head = network.get_submodule(name)
-            others = [copy.deepcopy(head).cpu() for _ in range(members - 1)]
+            others = [copy.deepcopy(head).to_empty(device="cpu") for _ in range(members - 1)]
             for other in others:
                 other.reset_parameters()  # type: ignore[operator]
             for key, own in list(head.named_parameters()):

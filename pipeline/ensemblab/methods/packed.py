@@ -84,7 +84,7 @@ def _regrouped(old: nn.Conv2d | nn.Linear, inputs: int, outputs: int, groups: in
         new = nn.Conv2d(inputs, outputs, old.kernel_size, old.stride, old.padding, groups=groups, bias=bias)  # type: ignore[arg-type]
     else:
         new = GroupedLinear(inputs, outputs, 1, groups=groups, bias=bias)
-    for values, source in zip(new.parameters(), old.parameters(), strict=True):
+    for values, source in zip(new.to(old.weight.device).parameters(), old.parameters(), strict=True):
         values.detach().copy_(source.detach().flatten()[torch.randint(source.numel(), values.shape)])
     new.weight.detach().mul_(math.sqrt(old.weight.shape[1] / new.weight.shape[1]))
     return new

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from ensemblab.errors import UserError
+from ensemblab.errors import warn
 from ensemblab.models.members import pool
 from ensemblab.results.record import Row
 from ensemblab.training.method import Delivery, Method
@@ -25,19 +25,20 @@ class Stretches(Method):
 
     def __init__(self, bench: Workbench) -> None:
         super().__init__(bench)
-        self.edges = [self.steps * k // self.settings.members for k in range(self.settings.members + 1)]
+        count = min(self.settings.members, self.steps)
+        self.edges = [self.steps * k // count for k in range(count + 1)]
         self.members = [f"member{k}" for k in range(1, len(self.edges))]
 
     def restart(self, member: int, optimizer: Optimizer) -> None:
         """Before each member but the first, which is number 0."""
 
     def rate(self, step: int) -> float:
-        if self.steps < len(self.members):  # only the data can tell, so `check` cannot
-            raise UserError(f"{self.bench.job.name}: {self.steps} steps are too few for {len(self.members)} members.")
         member = bisect_right(self.edges, step) - 1
         return self.schedule(step - self.edges[member], self.edges[member + 1] - self.edges[member])
 
     def between_steps(self, done: int, optimizer: Optimizer) -> None:
+        if done == 1 and self.steps < self.settings.members:  # as in a short trial, which must not stop the study
+            warn(f"{self.bench.job.name}: has {self.steps} steps, and so as many members, not {self.settings.members}.")
         if done in self.edges:
             finished = self.edges.index(done)
             self.bench.shelf.put(self.members[finished - 1], self.model)
