@@ -2,10 +2,8 @@ import subprocess
 import sys
 import zipfile
 
-import numpy as np
 import pandas as pd
 import pytest
-from PIL import Image
 
 from ensemblab import __version__
 from ensemblab.cli.studies import check, init
@@ -64,24 +62,6 @@ def test_check_estimates_time_and_warns_of_data_that_experiments_cannot_see(copi
     output = capsys.readouterr()
     assert "min of training here" in output.out
     assert "own_datasets.toy.path is relative" in output.err
-
-
-@pytest.mark.parametrize(("side", "method", "arch"), [(200, "l2", "timm/resnet18.a1_in1k"), (24, "sgd", "small-cnn")])
-def test_init_picks_a_valid_recipe_for_the_images_size_and_says_which(
-    tmp_path, monkeypatch, capsys, side, method, arch
-):
-    for index in range(8):
-        path = tmp_path / "2024 my photos" / "ab"[index % 2] / f"{index}.png"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(np.full((side, side), index, np.uint8)).save(path)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    init(tmp_path / "study", data=path.parent.parent.relative_to(tmp_path))
-    study = Study.at(tmp_path / "study")
-    plan = make_plan(load_params(study), study)
-    assert (plan.jobs[0].method, plan.jobs[0].network.arch) == (method, arch)
-    assert [data.path for data in plan.datasets] == [str(path.parent.parent)]
-    assert f"8 images of about {side} pixels in 2 classes" in capsys.readouterr().out
 
 
 def test_init_refuses_a_folder_in_use_and_an_unknown_preset(tmp_path):

@@ -1,6 +1,8 @@
 """`ensemblab init`, `check` and `upgrade`."""
 
+import math
 import shlex
+import sys
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ensemblab.errors import UserError, warn
-from ensemblab.studies.scaffold import create_study, presets
+from ensemblab.studies.scaffold import create_study, presets, require_room
 from ensemblab.study import Study
 
 if TYPE_CHECKING:
@@ -21,21 +23,29 @@ def init(
         str | None, typer.Option(help=f"One of: {', '.join(presets())}.", autocompletion=lambda: list(presets()))
     ] = None,
     data: Annotated[Path | None, typer.Option(help="Your images: a folder, .csv or .npz.")] = None,
+    hours: Annotated[
+        float | None, typer.Option(help="With --data: how long the study may take on this machine.", show_default="1")
+    ] = None,
 ) -> None:
     """Make a study, ready for `dvc repro`."""
     if (preset or "default") not in presets():
         raise UserError(f"There is no preset `{preset}`. The presets are: {', '.join(presets())}.")
+    if hours is not None and (preset or not data):
+        raise UserError("--hours sizes a study of your own images, so it needs --data, and no --preset.")
+    if hours is not None and not 0 < hours < math.inf:
+        raise UserError(f"--hours takes a number above 0, such as 0.5, and not {hours:g}.")
+    require_room(folder)
     params = presets()[preset or "default"].read_text(encoding="utf-8")
     words = [line.removeprefix("#").removeprefix(" ") for line in params.partition("\n\n")[0].splitlines()]
     if data:
-        params, words = _for_own_data(params, data.expanduser().resolve(), folder.resolve(), keep_recipe=bool(preset))
+        params, words = _for_own_data(params, data.expanduser().resolve(), folder.resolve(), bool(preset), hours or 1)
     create_study(folder, params)
     print(*words, f"\nNext: cd {shlex.quote(str(folder))} && dvc repro", sep="\n")
 
 
-def _for_own_data(params: str, data: Path, folder: Path, keep_recipe: bool) -> tuple[str, list[str]]:
+def _for_own_data(params: str, data: Path, folder: Path, keep_recipe: bool, hours: float) -> tuple[str, list[str]]:
     from ensemblab.sources.survey import survey
-    from ensemblab.studies.recipe import pick_recipe, swap_data
+    from ensemblab.studies.recipe import swap_data
 
     if not data.exists():
         raise UserError(f"{data} does not exist.")
@@ -44,9 +54,11 @@ def _for_own_data(params: str, data: Path, folder: Path, keep_recipe: bool) -> t
     found = survey(data)
     if keep_recipe:
         return swap_data(params, data, found)
-    import torch
+    from ensemblab.studies.sizing import sized_recipe
+    from ensemblab.training.device import find_device
 
-    return pick_recipe(params, data, found, gpu=torch.cuda.is_available())
+    print("Timing a few steps of each method on this machine...", file=sys.stderr, flush=True)
+    return sized_recipe(params, data, found, find_device().type == "cuda", hours)
 
 
 def check(
@@ -58,6 +70,7 @@ def check(
     from ensemblab.plan.planner import make_plan
     from ensemblab.plan.trying import try_networks
     from ensemblab.runner.staleness import stale_jobs
+    from ensemblab.studies.estimate import duration, estimate_seconds
     from ensemblab.sweeps.experiments import warn_of_untracked_source
     from ensemblab.training.device import find_device
 
@@ -73,18 +86,14 @@ def check(
     warn_of_untracked_source(study)
     names = stale_jobs(study, plan)
     stale = [job for job in plan.jobs if job.name in names]
-    seconds = None
-    if time:
-        from ensemblab.studies.estimate import estimate_seconds
-
-        seconds = estimate_seconds(study, plan, stale)
+    seconds = estimate_seconds(study, plan, stale) if time else None
     _print_jobs(plan, names, seconds)
     epochs, left = (sum(job.recipe.epochs for job in jobs) for jobs in (plan.jobs, stale))
     print(f"\n{len(plan.jobs)} jobs, {epochs:,} epochs. Stale: {len(stale)} jobs, {left:,} epochs.")
     if plan.trial:
         print(f"This is a trial: at most {plan.trial.epochs} epochs and {plan.trial.images} images a split.")
     if seconds is not None:
-        print(f"About {_duration(sum(seconds.values()))} of training here, and a few seconds to start each job.")
+        print(f"About {duration(sum(seconds.values()))} of training here, and a few seconds to start each job.")
 
 
 def upgrade(
@@ -107,6 +116,7 @@ def upgrade(
 
 def _print_jobs(plan: "Plan", stale: set[str], seconds: dict[str, float] | None) -> None:
     """A line for each method, data set and model, with its seeds together."""
+    from ensemblab.studies.estimate import duration
 
     def arm(job: "Job") -> str:
         return job.name.rpartition("/")[0]
@@ -116,13 +126,9 @@ def _print_jobs(plan: "Plan", stale: set[str], seconds: dict[str, float] | None)
     for name, group in groupby(sorted(plan.jobs, key=arm), arm):
         jobs = list(group)
         due = [job for job in jobs if job.name in stale]
-        cost = f"  ({_duration(sum(seconds[job.name] for job in due))})" if seconds and due else ""
+        cost = f"  ({duration(sum(seconds[job.name] for job in due))})" if seconds and due else ""
         listed = ", ".join(str(job.seed) for job in due) or "-"
         print(f"{name:{width}}  {jobs[0].recipe.epochs:6}  {len(jobs):5}  {listed}{cost}")
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds / 3600:,.1f} h" if seconds >= 3600 else f"{seconds / 60:.1f} min"
 
 
 def _warn_of_hidden_data(study: Study, plan: "Plan") -> None:

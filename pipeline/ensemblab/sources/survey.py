@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median_low
 
+import numpy as np
+
 from ensemblab.errors import UserError
 from ensemblab.sources.decoding import measure, opened
 from ensemblab.sources.images import MUCH_CUT, cut_share
@@ -14,6 +16,7 @@ from ensemblab.sources.own import Kind, kind_of, read_photos
 from ensemblab.sources.photos import Photo, list_photos
 
 HEADERS = 32
+UNEVEN = 0.8  # the effective number of classes, 1 / Σp², as a share of them all. Two at 3 to 1 give this
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,9 @@ class Survey:
     channels: int
     settings: dict[str, str] = field(default_factory=dict)
     sides: tuple[int, int] = (0, 0)  # the height and width of an array's images
+    val_images: int = field(default=0, compare=False)  # of the source's own splits, as is `test_images`
+    test_images: int = field(default=0, compare=False)
+    uneven: bool = field(default=False, compare=False)
 
 
 def survey(path: Path) -> Survey:
@@ -47,8 +53,10 @@ def survey(path: Path) -> Survey:
             settings["intensity"] = "auto"
     require_trained(listing.classes, listing.labels, listing.splits)
     height, width, channels = listing.shape
-    images = int((listing.splits == "train").sum())
-    return Survey(kind, images, len(listing.classes), min(height, width), channels, settings, (height, width))
+    images, val, test = (int((listing.splits == split).sum()) for split in ("train", "val", "test"))
+    classes, counts = len(listing.classes), np.bincount(listing.labels[listing.splits == "train"])
+    uneven = bool(images**2 <= UNEVEN * classes * (counts**2).sum())
+    return Survey(kind, images, classes, min(height, width), channels, settings, (height, width), val, test, uneven)
 
 
 def _headers(photos: list[Photo]) -> list[tuple[int, int, bool]]:

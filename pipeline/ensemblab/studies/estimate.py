@@ -1,8 +1,12 @@
 """Estimate how long jobs take on this machine, by timing a few real steps on random images."""
 
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -20,18 +24,49 @@ from ensemblab.training.workbench import Workbench
 ENOUGH = 0.5  # seconds of steps to time for each kind of job
 
 
+@dataclass(frozen=True)
+class Outline:
+    """A data set's stored shape and classes, and the images in each split."""
+
+    shape: tuple[int, int, int]
+    classes: int
+    train: int
+    val: int
+    test: int
+
+
+class Stopwatch:
+    """Times each kind of job once, when it is first asked about."""
+
+    def __init__(self, study: Study) -> None:
+        self.study, self.speeds = study, dict[str, tuple[float, float, int]]()
+
+    def seconds(self, job: Job, data: Outline) -> tuple[float, float]:
+        """Of an epoch with its held-out pass, and of the final BatchNorm passes and scoring."""
+        kind = repr((job.network, job.recipe.batch_size, data.shape, job.code, job.settings))
+        if kind not in self.speeds:
+            self.speeds[kind] = _seconds_an_image(self.study, job, data)
+        step, look, passes = self.speeds[kind]
+        return step * data.train + look * (data.val or data.test), look * (passes * data.train + data.val + data.test)
+
+
 def estimate_seconds(study: Study, plan: Plan, jobs: Iterable[Job]) -> dict[str, float]:
-    """By job name: its steps and its held-out passes. Start-up, BatchNorm passes and saving come on top."""
-    outlines = {spec.name: _outline(study, spec) for spec in plan.datasets}
-    speeds: dict[str, tuple[float, float]] = {}
-    seconds = {}
-    for job in jobs:
-        shape, classes, train, heldout = outlines[job.dataset]
-        kind = repr((job.network, job.recipe.batch_size, shape, job.code, job.settings))
-        if kind not in speeds:
-            speeds[kind] = _seconds_an_image(study, job, random_data(shape, classes, 2 * job.recipe.batch_size))
-        seconds[job.name] = job.recipe.epochs * (speeds[kind][0] * train + speeds[kind][1] * heldout)
-    return seconds
+    """By job name, without its start-up."""
+    outlines, stopwatch = {spec.name: _outline(study, spec) for spec in plan.datasets}, Stopwatch(study)
+    timed = ((job, *stopwatch.seconds(job, outlines[job.dataset])) for job in jobs)
+    return {job.name: job.recipe.epochs * epoch + scoring for job, epoch, scoring in timed}
+
+
+@cache
+def start_up_seconds(module: str) -> float:
+    """What a new process takes to import the training stage, and this module for its network."""
+    started = time.perf_counter()
+    subprocess.run([sys.executable, "-c", f"import ensemblab.stages.train, {module}"], check=False, capture_output=True)
+    return time.perf_counter() - started
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds / 3600:,.1f} h" if seconds >= 3600 else f"{seconds / 60:.1f} min"
 
 
 def random_data(shape: tuple[int, int, int], classes: int, count: int) -> Data:
@@ -55,15 +90,23 @@ def untrained(job: Job, data: Data, runtime: Runtime, scratch: Path, networks: P
     return Trainer(method_class(job, networks.parent)(Workbench(job, data, runtime, Shelf(scratch), networks)))
 
 
-def _seconds_an_image(study: Study, job: Job, data: Data) -> tuple[float, float]:
-    """In training, and in evaluation."""
+def _seconds_an_image(study: Study, job: Job, outline: Outline) -> tuple[float, float, int]:
+    """In training and in evaluation, and the method's BatchNorm passes."""
     runtime = set_up(job.precision, job.deterministic)
+    batches = 16 if runtime.device.type == "cuda" else 1  # a GPU would otherwise be timed on an epoch's set-up
+    data = random_data(outline.shape, outline.classes, batches * job.recipe.batch_size)
     # A rate of almost nothing keeps the weights ordinary: steps on NaN or denormals run at another speed.
-    job = job.model_copy(update={"recipe": job.recipe.model_copy(update={"lr": 1e-6})})
+    recipe = {"lr": 1e-6, "epochs": max(job.recipe.epochs, 256 // batches)}  # steps enough for any method's members
+    job = job.model_copy(update={"recipe": job.recipe.model_copy(update=recipe)})
     with tempfile.TemporaryDirectory() as scratch:
         trainer = untrained(job, data, runtime, Path(scratch), study.networks)
         speeds = []
-        for work in (lambda: trainer.train_epoch(1), lambda: trainer.method.bench.heldout_logits(trainer.method.model)):
+
+        def first_epoch() -> None:
+            trainer.optimizer.steps = 0
+            trainer.train_epoch(1)
+
+        for work in (first_epoch, lambda: trainer.method.bench.heldout_logits(trainer.method.model)):
             work()
             runtime.wait()
             started, rounds = time.perf_counter(), 0
@@ -72,12 +115,11 @@ def _seconds_an_image(study: Study, job: Job, data: Data) -> tuple[float, float]
                 runtime.wait()
                 rounds += 1
             speeds.append((time.perf_counter() - started) / rounds / len(data.train))
-    return speeds[0], speeds[1]
+    return speeds[0], speeds[1], trainer.method.batchnorm_passes()
 
 
-def _outline(study: Study, spec: DataSpec) -> tuple[tuple[int, int, int], int, int, int]:
-    """A data set's shape, classes, and roughly its training and held-out images, without preparing it."""
+def _outline(study: Study, spec: DataSpec) -> Outline:
+    """Roughly, without preparing it."""
     shape, classes, images = outline(study, spec)
-    counts = (images * (1 - spec.validation), images * (spec.validation or 0.2))
-    train, heldout = (round(min(count, spec.limit or count)) for count in counts)
-    return shape, classes, train, heldout
+    counts = (images * share for share in (1 - spec.validation, spec.validation, spec.test))
+    return Outline(shape, classes, *(round(min(count, spec.limit or count)) for count in counts))

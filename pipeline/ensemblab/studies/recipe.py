@@ -2,6 +2,8 @@
 
 import io
 import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,52 +14,111 @@ from ensemblab.config.methods import FAMILIES
 from ensemblab.sources.survey import Survey
 
 PHOTO = 64  # pixels; ImageNet's features help little below this
+FINE_TUNING = {
+    "optimizer": "adamw",
+    "lr": 1e-3,
+    "weight_decay": 0.05,
+    "decay_all": False,
+    "schedule": "cosine",
+    "warmup": 0.1,
+    "label_smoothing": 0.1,
+    "batch_size": 32,
+    "pad": 0,
+}
 
 
-def pick_recipe(default: str, path: Path, data: Survey, gpu: bool) -> tuple[str, list[str]]:
-    """`default`'s text with a recipe for these images and this machine, and that recipe in words.
+@dataclass(frozen=True)
+class Size:
+    """All that the hours decide. `crop` is a pretrained network's, and `arms` come on top of the section's own."""
 
-    These are rules of thumb from the images' count and size alone. Nothing is tuned.
+    epochs: int
+    crop: int | None = None
+    seeds: int = 3
+    trials: int = 3
+    share: float = 0.5
+    arms: tuple[str, ...] = ()
+
+
+def usual_size(data: Survey, gpu: bool) -> Size:
+    """A rule of thumb, from the images' count and size."""
+    if data.side < PHOTO:
+        return Size(min(max(round((5_000_000 if gpu else 500_000) / data.train_images), 10), 100 if gpu else 30))
+    largest, seen = (224, 100_000) if gpu else (128, 20_000)
+    return Size(min(max(round(seen / data.train_images), 5), 30), min(largest, data.side // 32 * 32))
+
+
+def further_arms(data: Survey) -> tuple[str, ...]:
+    """Those that suit these images, with the cheapest to deploy first.
+
+    A soup needs a pretrained start. Packing cannot have one, and SWAG would keep 30 copies of a backbone a seed.
+    MIMO needs a far wider network and a longer budget than either recipe has.
     """
-    params, name = _parse(default), _name(path)
-    own: dict[str, Any] = {"path": str(path), "validation": 0.1}
     if data.side >= PHOTO:
-        backbone, largest, seen = ("resnet50", 224, 100_000) if gpu else ("resnet18", 128, 20_000)
-        crop = min(largest, data.side // 32 * 32)
-        epochs = min(max(round(seen / data.train_images), 5), 30)
-        own["size"] = crop * 8 // 7
-        family, model = "transfer", backbone
-        settings = {"arch": f"timm/{backbone}.a1_in1k", "epochs": epochs, "lr": 0.05, "batch_size": 32, "crop": crop}
-        settings |= {"pad": 0, "flip": True}
-        picked = f"Fine-tune an ImageNet {backbone} at {crop} pixels for {epochs} epochs: L², SWA, L²-SP and INE."
+        return ("ema", "soup", "mc_dropout", "snapshot", "split_ensemble", "batch_ensemble")
+    return ("ema", "mc_dropout", "packed", "snapshot", "split_ensemble", "batch_ensemble", "swag")
+
+
+def pick_recipe(
+    default: str, path: Path, data: Survey, gpu: bool, size: Size | None = None, notes: Sequence[str] = ()
+) -> tuple[str, list[str]]:
+    """`default`'s text with a recipe for these images and this machine, and that recipe in words, then `notes`."""
+    params, name, size = _parse(default), _name(path), size or usual_size(data, gpu)
+    own: dict[str, Any] = {"path": str(path), "validation": 0.1, **data.settings}
+    settings: dict[str, Any]
+    if size.crop:
+        family, model, arms = "transfer", "resnet50" if gpu else "resnet18", ["probe", *size.arms]
+        own["size"] = size.crop * 8 // 7
+        settings = {"arch": f"timm/{model}.a1_in1k", "weights": "pretrained", "epochs": size.epochs, "crop": size.crop}
+        settings |= FINE_TUNING
+        params["transfer"]["weight_decay"] = settings["weight_decay"]
+        picked = f"Fine-tune an ImageNet {model} at {size.crop} pixels for {size.epochs} epochs, with AdamW"
+        methods = ["plain fine-tuning (l2)", "SWA", "L²-SP", "INE"]
     else:
-        epochs = min(max(round((5_000_000 if gpu else 500_000) / data.train_images), 10), 100 if gpu else 30)
+        family, model, arms = "ine", "cnn", list(size.arms)
         own |= {} if data.kind == "npz" else {"size": max(data.side, 8)}
-        family, model = "ine", "cnn"
-        settings = {"arch": "small-cnn", "args": {"width": 64 if gpu else 16}, "epochs": epochs, "lr": 0.1}
+        settings = {"arch": "small-cnn", "args": {"width": 64 if gpu else 16}, "epochs": size.epochs, "lr": 0.1}
         settings |= {"weight_decay": 5e-4, "batch_size": 128 if data.train_images > 2000 else 32}
-        settings |= {"pad": data.side // 16, "flip": True}
-        picked = f"Train a small CNN from scratch for {epochs} epochs: SGD, SWA, FGE and INE."
-    params["title"] = f"Ensembles on {name}"
-    params["models"] = {model: settings}
+        settings |= {"pad": data.side // 16}
+        picked = f"Train a small CNN from scratch for {size.epochs} epochs"
+        methods = ["plain training (sgd)", "SWA", "FGE", "INE", "INE+"]
+    params["title"], params["seeds"][:] = f"Ensembles on {name}", range(1, size.seeds + 1)
+    params["models"] = {model: settings | {"flip": True, "balanced": data.uneven}}
     params["ine"]["alpha"] = 0.8
     for section in FAMILIES:
         params[section]["datasets"], params[section]["models"] = [], [model] * (section == family)
+        params[section].pop("rates", None)  # those of the default study's data
     _use_only(params, name, own, [family])
+    params["compare"] = {"joins": family, "datasets": [name], "models": [model], "arms": {arm: {} for arm in arms}}
+    params["score"] = "balanced_accuracy" if data.uneven else "accuracy"
+    params["tuning"] = {"trials": size.trials, "share": size.share}
+    methods += [*arms, *["the deep ensemble of the seeds"] * (size.seeds > 1)]
+    tuning = f"each arm tuned in {size.trials} trials at {size.share:.0%} of the epochs" if size.trials else "not tuned"
     words = [
         f"{data.train_images:,} images of about {data.side} pixels in {data.classes} classes; "
         f"{'a' if gpu else 'no'} GPU found.",
-        picked,
+        *_findings(data),
+        f"{picked}: {size.seeds} seed{'s' * (size.seeds > 1)}, {tuning}.",
+        f"Arms: {', '.join(methods)}.",
         f"Images are cropped and mirrored at random. Where that changes their meaning, set models.{model}.flip "
-        f"to false, or {'crop to null' if family == 'transfer' else 'pad to 0'}.",
+        f"to false, or {'crop to null' if size.crop else 'pad to 0'}.",
+        *notes,
     ]
     return _dump(params, words), words
+
+
+def _findings(data: Survey) -> Iterator[str]:
+    if data.uneven:
+        yield "The classes are uneven, so training draws them equally often, and the score is balanced accuracy."
+    if "fit" in data.settings:
+        yield "A square crop would lose much of these images, so they are padded instead."
+    if "intensity" in data.settings:
+        yield "They have more than 8 bits a channel, so black and white are taken from the training images."
 
 
 def swap_data(preset: str, path: Path, data: Survey) -> tuple[str, list[str]]:
     """A preset's text with the user's images in place of its own data sets."""
     params, name = _parse(preset), _name(path)
-    own: dict[str, Any] = {"path": str(path), "validation": 0.1}
+    own: dict[str, Any] = {"path": str(path), "validation": 0.1, **data.settings}
     first = next(iter(params["datasets"]))
     if size := params["datasets"][first].get("size", None if data.kind == "npz" else 32):
         own["size"] = size

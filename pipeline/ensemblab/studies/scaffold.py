@@ -55,12 +55,16 @@ def install_files(study: Study) -> None:
     write_if_changed(study.pin, f"{pin.model_dump_json(indent=1)}\n".encode())
 
 
-def create_study(folder: Path, params: str) -> None:
-    """`params` is the text of its params.yaml. The folder must be new or empty."""
+def require_room(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} exists and is not an empty folder. Name a new one.")
     if not shutil.which("git"):
         raise UserError("A study is a git repository, and git is not installed.")
+
+
+def create_study(folder: Path, params: str) -> None:
+    """`params` is the text of its params.yaml. The folder must be new or empty."""
+    require_room(folder)
     from ensemblab.config.plan import write_grids
     from ensemblab.plan.load import load_params
     from ensemblab.plan.planner import make_plan
