@@ -8,8 +8,7 @@ import pytest
 from ensemblab import __version__
 from ensemblab.cli.studies import check, init
 from ensemblab.errors import UserError
-from ensemblab.plan.load import load_params, read_yaml
-from ensemblab.plan.planner import make_plan
+from ensemblab.plan.load import read_yaml
 from ensemblab.report.build import build_report
 from ensemblab.studies.scaffold import presets
 from ensemblab.study import Study
