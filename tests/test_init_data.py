@@ -106,8 +106,7 @@ def test_the_hours_decide_the_size(tmp_path, machine, hours, seeds, epochs, crop
     assert (float(number) / (60 if unit == "min" else 1) <= hours) == (hours > 0.01)
 
 
-@pytest.mark.parametrize("gpu", [False, True])
-@pytest.mark.parametrize("data", [PHOTOS, STAMPS])
+@pytest.mark.parametrize(("data", "gpu"), [(PHOTOS, True), (STAMPS, False)])
 def test_the_extreme_sizes_are_valid_studies_and_each_size_costs_more_than_the_last(tmp_path, machine, data, gpu):
     usual, study = usual_size(data, gpu), Study.at(tmp_path / "study")
     sizes, cost = (
@@ -119,6 +118,8 @@ def test_the_extreme_sizes_are_valid_studies_and_each_size_costs_more_than_the_l
         text, _ = pick_recipe(DEFAULT, write_npz(tmp_path / "toy.npz"), data, gpu, size)
         plan = make_plan(parse_params(YAML(typ="safe").load(text), study), study)
         assert set(size.arms) <= plan.arms.keys()
+        assert {len(search.trials) for search in plan.searches} == {size.trials} - {0}
+        assert not any(job.method == "probe" for job in plan.trials)
 
 
 def test_init_times_the_real_steps_of_every_arm(tmp_path, monkeypatch, capsys):

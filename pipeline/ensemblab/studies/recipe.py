@@ -90,7 +90,7 @@ def pick_recipe(
     _use_only(params, name, own, [family])
     params["compare"] = {"joins": family, "datasets": [name], "models": [model], "arms": {arm: {} for arm in arms}}
     params["score"] = "balanced_accuracy" if data.uneven else "accuracy"
-    params["tuning"] = {"trials": size.trials, "share": size.share}
+    params["tuning"].update(trials=size.trials, share=size.share)
     methods += [*arms, *["the deep ensemble of the seeds"] * (size.seeds > 1)]
     tuning = f"each arm tuned in {size.trials} trials at {size.share:.0%} of the epochs" if size.trials else "not tuned"
     words = [

@@ -17,7 +17,7 @@ from ensemblab.studies.recipe import PHOTO, Size, further_arms, pick_recipe, usu
 from ensemblab.study import Study
 
 STAGE = 1.4  # a job's start-up over its imports alone: it also loads weights, saves them, and has DVC hash them
-OTHER_STAGES = 6  # the plan, the data and the report, in start-ups
+OTHER_STAGES = 6  # the plan, the data, the choice of settings and the report, in start-ups
 LOCK_FILE = 0.004  # seconds for each pair of stages, since DVC rewrites dvc.lock after every one
 DECODING = 0.005  # seconds to prepare a photo
 
@@ -88,7 +88,7 @@ def sized_recipe(default: str, path: Path, data: Survey, gpu: bool, hours: float
         notes.append("No study of these images is smaller. To try the wiring on a few of them, set trial: true.")
     if size.seeds == 1:
         notes.append(
-            "These hours buy a model to export and a first look at each method, but no verdict. "
+            "It buys a model to export and a first look at each method, but no verdict. "
             f"The smallest tuned study that gives one takes about {duration(verdict)}."
         )
     return pick_recipe(default, path, data, gpu, size, notes)
