@@ -8,6 +8,7 @@ trial: false              # true caps epochs and images, to try the wiring
 skip: []
 precision: auto           # auto, float32 or bf16
 deterministic: false
+tuning: {trials: 0, share: 0.5}  # trials for each arm, and their share of the budget
 
 datasets:
   cifar10: {source: cifar10, validation: 0.1}

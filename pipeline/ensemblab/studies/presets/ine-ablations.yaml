@@ -1,7 +1,7 @@
 # Reproduces: the INE paper's Fig. 3 (M = 1 to 32) and its run without distillation, with VGG-16 on CIFAR-100.
 #   It also tests what the paper does not: Eq. 5 against the released code's loss, and the noise δ.
-# Costs: 135 jobs and 11,400 epochs on 50,000 images. At the paper's own speed that is about 3.3 V100-days;
-#   `ensemblab check --time` estimates it for this machine. It has not been run at full size.
+# Costs: 135 jobs and 11,400 epochs on 50,000 images. At the step times of docs/speed.md, that is about 3 hours
+#   of one H200. Tuning, with `init --trials 7`, adds 3,705 epochs and 1 hour. It has not been run at full size.
 #
 # Variants share their teachers, so α is swept instead. A sweep ranks on validation images:
 #   ensemblab sweep datasets.cifar100.validation=0.1 ine.alpha=0.6,0.7,0.8,0.9
@@ -13,6 +13,7 @@ trial: false              # true caps epochs and images, to try the wiring
 skip: [fge, ine_plus_plus]
 precision: auto           # auto, float32 or bf16
 deterministic: false
+tuning: {trials: 0, share: 0.25}  # trials for each arm, and their share of the budget
 
 datasets:
   cifar100: {source: cifar100, validation: 0}

@@ -1,7 +1,7 @@
 # Reproduces: the INE paper's Tables 3 and 4 and Figs. 2 and 4, with its released code's recipe.
 #   Every row is trained here at the same budget, and M = 1 is added as a control.
-# Costs: 240 jobs and 30,550 epochs on 50,000 images. At the paper's own speed that is about 19 V100-days;
-#   `ensemblab check --time` estimates it for this machine. It has not been run at full size.
+# Costs: 240 jobs and 30,550 epochs on 50,000 images. At the step times of docs/speed.md, that is about 33 hours
+#   of one H200. Tuning, with `init --trials 7`, adds 9,040 epochs and 9 hours. It has not been run at full size.
 
 title: In-Network Ensemble on CIFAR
 seeds: [1, 2, 3, 4, 5]
@@ -9,8 +9,9 @@ trial: false              # true caps epochs and images, to try the wiring
 skip: []
 precision: auto           # auto, float32 or bf16
 deterministic: false
+tuning: {trials: 0, share: 0.25}  # trials for each arm, and their share of the budget
 
-datasets:                 # the paper trains on all 50,000 images, so nothing can be tuned in this study
+datasets:                 # the paper trains on all 50,000 images, so only tuning's trials hold any out
   cifar100: {source: cifar100, validation: 0}
   cifar10: {source: cifar10, validation: 0}
 own_datasets: {}

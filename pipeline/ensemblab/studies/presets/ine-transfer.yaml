@@ -1,7 +1,8 @@
 # Reproduces: the INE paper's Table 5 and Fig. 5. The paper gives no recipe: this one is from the same
 #   authors' DELTA (9,000 steps of 64 images), and the choice of teacher is ours.
-# Costs: 240 jobs of up to 9,000 steps, about 1.5 million in all. `ensemblab check --time` estimates it for
-#   this machine. It has not been run at full size, nor with these two backbones' published weights.
+# Costs: 240 jobs of up to 9,000 steps, about 1.5 million in all. At ResNet-50's step time in docs/speed.md
+#   that would be 6 hours of one H200, and these two are larger. Tuning, with `init --trials 7`, adds 30%.
+#   It has not been run at full size, nor with these two backbones' published weights.
 # Stanford Cars has no download: `dvc repro` says which files to put where.
 
 title: In-Network Ensemble in transfer learning
@@ -10,6 +11,7 @@ trial: false              # true caps epochs and images, to try the wiring
 skip: []
 precision: auto           # auto, float32 or bf16
 deterministic: false
+tuning: {trials: 0, share: 0.25}  # trials for each arm, and their share of the budget
 
 datasets:                 # training uses the `train` split alone; the first three have a `val` split of their own
   dtd: {source: dtd, size: 320, validation: 0}

@@ -1,7 +1,8 @@
 # Reproduces: the STE paper's Tables 1 to 4 and Fig. 2: three data sets, three networks, four arms.
 #   Settings marked "ours" could not be read from our copy of the paper, and are untuned.
 # Costs: 180 jobs and 32,040 epochs, of which AlexNet's 9,000 at 224 pixels take most of the time.
-#   `ensemblab check --time` estimates it for this machine. It has not been run at full size.
+#   At the step time of docs/speed.md, LeNet-5's take about 1.5 hours of one H200; AlexNet's step has not been timed.
+#   Tuning, with `init --trials 7`, adds 11,256 epochs. It has not been run at full size.
 
 title: Stochastically trained ensemble layers
 seeds: [1, 2, 3, 4, 5]
@@ -9,6 +10,7 @@ trial: false              # true caps epochs and images, to try the wiring
 skip: []
 precision: auto           # auto, float32 or bf16
 deterministic: false
+tuning: {trials: 0, share: 0.25}  # trials for each arm, and their share of the budget
 
 datasets:
   cifar10: {source: cifar10, validation: 0.1}
