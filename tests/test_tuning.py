@@ -6,8 +6,10 @@ import shutil
 
 import numpy as np
 import pytest
+from ruamel.yaml import YAML
 from scipy.stats import qmc
 
+from ensemblab.cli import studies as cli
 from ensemblab.config.choices import read_choices
 from ensemblab.config.keys import key
 from ensemblab.config.plan import read_plan
@@ -21,6 +23,7 @@ from ensemblab.results.folder import read_run
 from ensemblab.stages import train as stage
 from ensemblab.stages.choose import choose_all
 from ensemblab.studies.estimate import random_data
+from ensemblab.studies.scaffold import presets
 from ensemblab.study import Study
 from ensemblab.tracking.store import open_store
 from ensemblab.tracking.sync import sync
@@ -255,3 +258,13 @@ def test_each_fold_is_tuned_apart(tmp_path, monkeypatch):
     with (study.reports / "tuning.csv").open() as file:
         chosen = [(row["model"], row["arm"]) for row in csv.DictReader(file) if row["chosen"] == "True"]
     assert chosen == [("cnn.fold1", "sgd"), ("cnn.fold2", "sgd")]
+
+
+@pytest.mark.parametrize("preset", presets())
+def test_every_preset_has_a_tuned_form(tmp_path, preset, monkeypatch):
+    written = []
+    monkeypatch.setattr(cli, "create_study", lambda folder, params: written.append(params))
+    cli.init(tmp_path, preset, trials=2)
+    study = Study.at(tmp_path)
+    plan = make_plan(parse_params(YAML(typ="safe").load(written[0]), study), study)
+    assert {len(search.trials) for search in plan.searches} == {2}

@@ -21,7 +21,7 @@ def test_tuning_needs_one_edit_and_reuses_its_trials(tmp_path):
     edit_params(study, tuning={"trials": 1, "ranges": {"plain": {"lr": [1e-6]}, "ine": {"lr": [1e-6]}}})
     tuning = {"plain/trial1", "plain-teacher3.teacher/trial0", "ine/trial1"}
     assert trained_by(study, "dvc", "repro") == {*tuning, "plain/seed1", "plain-teacher3/seed1", "ine/seed1"}
-    assert "Stale: 0 jobs" in run(study, "ensemblab", "check").stdout
+    assert run(study, "ensemblab", "check").stdout.count("Stale: 0 jobs") == 2
 
     # The new trial loses, so the teacher, its student's trial and every job stand.
     edit_params(study, tuning__trials=2, tuning__ranges__ine={"lr": "pinned", "strength": [1.0]})

@@ -1,6 +1,7 @@
 """`ensemblab init`, `check` and `upgrade`."""
 
 import math
+import re
 import shlex
 import sys
 from itertools import groupby
@@ -26,6 +27,9 @@ def init(
     hours: Annotated[
         float | None, typer.Option(help="With --data: how long the study may take on this machine.", show_default="1")
     ] = None,
+    trials: Annotated[
+        int | None, typer.Option(min=0, max=256, help="Tune each of a preset's arms in this many trials.")
+    ] = None,
 ) -> None:
     """Make a study, ready for `dvc repro`."""
     if (preset or "default") not in presets():
@@ -34,9 +38,13 @@ def init(
         raise UserError("--hours sizes a study of your own images, so it needs --data, and no --preset.")
     if hours is not None and not 0 < hours < math.inf:
         raise UserError(f"--hours takes a number above 0, such as 0.5, and not {hours:g}.")
+    if trials is not None and data and not preset:
+        raise UserError("--trials is for a preset. With --data alone, --hours decides how much is tuned.")
     require_room(folder)
     params = presets()[preset or "default"].read_text(encoding="utf-8")
     words = [line.removeprefix("#").removeprefix(" ") for line in params.partition("\n\n")[0].splitlines()]
+    if trials is not None:
+        params = re.sub(r"(?m)(^tuning:[^#]*?trials: )\d+", rf"\g<1>{trials}", params, count=1)
     if data:
         params, words = _for_own_data(params, data.expanduser().resolve(), folder.resolve(), bool(preset), hours or 1)
     create_study(folder, params)
@@ -86,10 +94,14 @@ def check(
     warn_of_untracked_source(study)
     names = stale_jobs(study, plan)
     stale = [job for job in plan.jobs if job.name in names]
-    seconds = estimate_seconds(study, plan, stale) if time else None
+    trials = [job for job in plan.trials if job.name in names]
+    seconds = estimate_seconds(study, plan, [*trials, *stale]) if time else None
     _print_jobs(plan, names, seconds)
     epochs, left = (sum(job.recipe.epochs for job in jobs) for jobs in (plan.jobs, stale))
     print(f"\n{len(plan.jobs)} jobs, {epochs:,} epochs. Stale: {len(stale)} jobs, {left:,} epochs.")
+    if plan.trials:
+        epochs, left = (sum(job.recipe.epochs for job in jobs) for jobs in (plan.trials, trials))
+        print(f"Tuning adds {len(plan.trials)} jobs, {epochs:,} epochs. Stale: {len(trials)} jobs, {left:,} epochs.")
     if plan.trial:
         print(f"This is a trial: at most {plan.trial.epochs} epochs and {plan.trial.images} images a split.")
     if seconds is not None:
