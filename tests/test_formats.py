@@ -7,11 +7,15 @@ import zipfile
 
 import pandas as pd
 import pytest
+from safetensors.numpy import load_file
 
+from ensemblab.analysis.findings import analyse
+from ensemblab.config.evaluation import Evaluate
 from ensemblab.config.keys import key
 from ensemblab.config.methods import METHODS
 from ensemblab.config.plan import read_plan
 from ensemblab.errors import UserError
+from ensemblab.evaluation.sitting import evaluate
 from ensemblab.inference.export import export_run
 from ensemblab.inference.predict import write_predictions
 from ensemblab.plan.load import load_params
@@ -34,6 +38,16 @@ def test_a_format_1_study_gives_the_results_that_it_gave(stored):
     expected = pd.read_csv(stored.root / "expected_runs.csv")
     assert set(expected.method) <= set(METHODS)
     pd.testing.assert_frame_equal(pd.read_csv(stored.reports / "runs.csv")[expected.columns], expected, atol=1e-5)
+
+
+def test_each_of_its_results_is_evaluated_from_its_weights_as_it_was_scored(stored):
+    plan = read_plan(stored).model_copy(update={"evaluate": Evaluate(shift=True, corruptions=1)})
+    expected = pd.read_csv(stored.root / "expected_runs.csv", index_col="run")
+    assert set(evaluate(stored, plan)) == set(expected.index)
+    for result in analyse(stored, plan).results:
+        clean = load_file(stored.evaluation / result.run / "clean.safetensors")
+        assert clean["confidence"] == pytest.approx(result.predictions.confidence, abs=1e-4), result.run
+        assert min(result.scores["shift_nll"], result.flops_inference) > 0
 
 
 def test_its_parameters_still_plan_the_jobs_that_it_ran(stored):

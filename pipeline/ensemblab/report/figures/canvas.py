@@ -24,6 +24,7 @@ from ensemblab.report.escape import one_line
 
 DPI = 130
 GREY = "#777777"
+PALETTE_ARMS = 12  # with more, 256 colours would distort their tints
 CROWD, HANDFUL = 8, 4  # the most banded lines in one panel; and beyond that, how many stand beside plain training's
 
 # From the Okabe-Ito and Paul Tol palettes. Methods of one family share axes, so theirs are the furthest apart.
@@ -176,7 +177,7 @@ def save(chart: Chart, folder: Path, notes: Sequence[str]) -> None:
     canvas = FigureCanvasAgg(figure)
     canvas.draw()  # type: ignore[no-untyped-call]
     image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")  # type: ignore[no-untyped-call]
-    if not chart.photographs:
+    if not chart.photographs and len(set(chart.arms)) <= PALETTE_ARMS:
         image = image.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
     image.save(folder / f"{chart.name}.png")
     figure.set_layout_engine(None)  # the first drawing settled the layout, which is half of a drawing's cost

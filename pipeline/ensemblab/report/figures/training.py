@@ -56,7 +56,8 @@ def training_charts(findings: Findings) -> Iterator[Chart]:
             legend(figure)
         else:
             for panel in axes[2::3]:
-                panel.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+                named = {line.get_label(): line for line in panel.lines}  # teachers share a name
+                panel.legend(handles=list(named.values()), loc="center left", bbox_to_anchor=(1, 0.5))
         caption = bands_caption(len(findings.plan.seeds))
         caption += " A student branches off its teacher." * any(arm.job.teacher for arm in arms)
         columns = {key for arm in arms for row in findings.histories[arm.job.name] for key in row}
