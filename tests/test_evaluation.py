@@ -132,6 +132,13 @@ def test_every_arm_has_every_score_and_a_row_in_the_summary(field):
         assert (field[0].reports / "figures" / f"{name}.pdf").exists()
 
 
+def test_the_page_folds_undecided_comparisons_away_and_gives_their_cost_in_flops(field):
+    page = (field[0].reports / "index.html").read_text(encoding="utf-8")
+    folded = page.partition("undecided comparisons</summary>")[2].partition("</details>")[0]
+    (sentence,) = (line for line in folded.splitlines() if line.startswith("<li><b>BatchEnsemble"))
+    assert "4 times the FLOPs at inference" in sentence
+
+
 def test_a_pooled_result_costs_its_members_and_a_student_its_teacher_too(field):
     found = rows(field[0])
     costs = ["flops_training", "flops_inference"]

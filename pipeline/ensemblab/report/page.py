@@ -9,10 +9,13 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ensemblab.analysis.arms import Arm
 from ensemblab.analysis.findings import Findings
-from ensemblab.report.answer import answer
+from ensemblab.analysis.statistics import UNCLEAR
+from ensemblab.report.answer import Answer, answer
 from ensemblab.report.tables.formats import with_headings
 from ensemblab.report.tables.model import Table
 from ensemblab.report.wording import SCORES
+
+OPEN_POINTS = 10  # beyond these, the undecided ones are folded away
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,13 @@ def _link(*groups: Sequence[Arm]) -> dict[str, str]:
     }
 
 
+def _point_groups(found: Answer) -> list[tuple[bool, list[int]]]:
+    """Indices of the answer's points, each group with whether it is folded."""
+    many = len(found.points) > OPEN_POINTS
+    folded = [many and all(c.conclusion == UNCLEAR for c in comparisons) for comparisons in found.evidence]
+    return [(kind, [index for index, each in enumerate(folded) if each == kind]) for kind in sorted(set(folded))]
+
+
 def render_page(
     findings: Findings,
     notes: Sequence[str],
@@ -64,6 +74,7 @@ def render_page(
         notes=[note for note in notes if note not in scope],
         score=SCORES[findings.plan.score].capitalize(),
         link=_link,
+        point_groups=_point_groups,
         contests=lambda comparisons: [(c.arm, c.baseline) for c in comparisons],
         sections={title: items for title, items in sections.items() if items},
         with_headings=with_headings,

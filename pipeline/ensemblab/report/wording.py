@@ -10,6 +10,7 @@ from ensemblab.config.specs import Plan
 from ensemblab.report.tables.model import signed
 
 SCORES = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy"}
+_FLOPS = {"epochs": "epochs", "flops_training": "FLOPs in training", "flops_inference": "FLOPs at inference"}
 _COUNTS = {
     "epochs": "epochs",
     "parameters_trained": "parameters in training",
@@ -73,8 +74,10 @@ def gap(comparison: Comparison) -> str:
 
 def cost(comparisons: Sequence[Comparison]) -> str:
     """From counts alone, averaged over settings: wall time drifts with the machine's load."""
-    ratios = {count: round(fmean(r for c in comparisons for r in c.ratios(count) or [1]), 2) for count in _COUNTS}
-    parts = [f"{ratio:g} times the {_COUNTS[count]}" for count, ratio in ratios.items() if ratio != 1]
+    counted = all(arm.has(count) for c in comparisons for arm in (c.arm, c.baseline) for count in _FLOPS)
+    counts, digits = (_FLOPS, 1) if counted else (_COUNTS, 2)  # runs of format 1 have no FLOPs
+    ratios = {count: round(fmean(r for c in comparisons for r in c.ratios(count) or [1]), digits) for count in counts}
+    parts = [f"{ratio:g} times the {counts[count]}" for count, ratio in ratios.items() if ratio != 1]
     return joined(["as many epochs"] * (ratios["epochs"] == 1) + parts)
 
 
