@@ -44,6 +44,8 @@ def storage(params: Params, name: str) -> dict[str, Any]:
 
 
 def _shared(params: Params, trained: Collection[str]) -> dict[str, Any]:
-    forms = [(each.size or SOURCES[each.source].size, "crop") for n, each in params.datasets.items() if n in trained]
+    forms: list[tuple[int | None, str]] = [
+        (each.size or SOURCES[each.source].size, "crop") for n, each in params.datasets.items() if n in trained
+    ]
     forms += [(each.size, each.fit) for name, each in params.own_datasets.items() if name in trained]
     return dict(zip(("size", "fit"), forms[0], strict=True)) if len(set(forms)) == 1 else {}

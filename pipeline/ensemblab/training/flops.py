@@ -35,9 +35,9 @@ class Counter(TorchDispatchMode):
         if operation in (aten.mm, aten.bmm, aten.addmm, aten.baddbmm):
             self.total += 2 * result.numel() * args[-2].shape[-1]
         elif operation is aten.convolution:
-            self.total += _convolution(*args[:2], result, transposed=args[6])
+            self.total += _convolution(args[0], args[1], result, transposed=args[6])
         elif operation is aten.convolution_backward:  # each gradient costs what the forward pass did
-            self.total += sum(args[10][:2]) * _convolution(*args[1:3], args[0], transposed=args[7])
+            self.total += sum(args[10][:2]) * _convolution(args[1], args[2], args[0], transposed=args[7])
         elif "attention" in operation.__name__:
             from torch.utils.flop_counter import flop_registry
 
@@ -65,7 +65,7 @@ def count_flops(step: Step, networks: list[str]) -> dict[str, Any]:
 def training_flops(step: Step) -> int:
     """Of all the job's steps, from one that is undone. A teacher's forward passes are part of a step."""
     method, sizes = step.method, step.feed.sizes
-    with no_trace(step), Counter() as counter:
+    with no_trace(step), Counter() as counter:  # type: ignore[no-untyped-call]
         step.full_batch_loss = method.loss  # never the compiled one
         method.model.train()
         method.steps_done.zero_()
@@ -79,6 +79,6 @@ def training_flops(step: Step) -> int:
 @torch.no_grad()
 def inference_flops(predictor: nn.Module, inputs: Tensor) -> int:
     """For each of `inputs`."""
-    with Counter() as counter:
+    with Counter() as counter:  # type: ignore[no-untyped-call]
         predictor.eval()(inputs)
     return int(counter.total) // len(inputs)

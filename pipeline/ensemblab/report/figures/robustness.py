@@ -32,7 +32,7 @@ def coverage_charts(findings: Findings) -> Iterator[Chart]:
         return np.asarray(100 * curve[-(-COVERAGES * len(curve) // 100) - 1])
 
     if findings.plan.evaluates and (arms := findings.plain):
-        figure = _figure(arms, COVERAGES, errors, "Coverage (%)", "Error (%)")
+        figure = _figure(arms, COVERAGES.astype(float), errors, "Coverage (%)", "Error (%)")
         caption = "The error on the test images of which a model is surest, as a mean over the seeds. Lower is better."
         yield Chart("risk_coverage", "Risk against coverage", caption, figure, arms)
 

@@ -44,7 +44,7 @@ def unfamiliar_tables(findings: Findings) -> Iterator[Table]:
     sets |= {name: plan.labels[f"dataset/{name}"] for name in plan.evaluate.ood if name not in sets}
     if not sets:
         return
-    layout = {}
+    layout: dict[str, tuple[str, str, int, int]] = {}
     for ending, detector in _DETECTORS.items():
         layout |= {f"ood_auroc{ending}": (detector, "AUROC", 3, 1), f"ood_fpr95{ending}": (detector, "FPR", 3, -1)}
     caption = (
