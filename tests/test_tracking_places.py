@@ -73,6 +73,7 @@ def test_a_sweep_leaves_the_studys_runs_in_place_and_nests_its_own(original):
     runs = assert_in_place(store)
     assert runs["toy/cnn/ine_plus_plus-plain/seed1 (ine.heads=1)"].data.params["method"] == "ine_plus_plus"
     assert "seed" not in runs["toy/cnn/deep_ensemble"].data.params
+    assert runs["report (ine.heads=1)"].data.params == {"ine.heads": "1"}
     assert sync(original, store) == 0
 
 

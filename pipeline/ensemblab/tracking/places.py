@@ -151,7 +151,10 @@ class _Layout:
         return self.runs.get(self.uids.get(run.data.tags.get("teacher_run_id"), ""))
 
     def _inherited(self, run: "Run") -> dict[str, str]:
-        """A student logs how its teacher was trained. A derived run logs the settings of its first source."""
+        """A student logs its teacher's recipe, a derived run its first source's settings, and a report its point's."""
+        if run.data.tags.get("method") == REPORT:
+            points = filter(None, map(self.points.get, self._used_by(run).items()))
+            return {key: value for point in points for key, value in point.data.params.items()}
         if sources := self._sources(run):
             first, tags = sources[0], run.data.tags
             params = {**self._inherited(first), **first.data.params}
