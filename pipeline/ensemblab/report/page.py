@@ -37,10 +37,11 @@ def _link(*groups: Sequence[Arm]) -> dict[str, str]:
     """The attributes of a link to the runs of an arm, or of an arm and its baseline. It leads to the first group's."""
     arms = dict.fromkeys(arm for group in groups for arm in group)
     lost = [record.job.name for arm in arms for record in arm.diverged]
+    runs = [fold.run for arm in arms for result in arm.results for fold in result.folds or [result]]
     return {
         "href": f"#runs/{'/vs/'.join(arm.name for arm in groups[0])}",
         "title": "; ".join(" against ".join(arm.name for arm in group) for group in groups),
-        "data-runs": " ".join([*(result.run for arm in arms for result in arm.results), *lost]),
+        "data-runs": " ".join([*runs, *lost]),
     }
 
 

@@ -54,7 +54,7 @@ def describe(
         stacks=flawed("stacks"),
     )
     if tested:
-        names = [listing.name(index) for index in tested.indices] if listing.named else []
+        names = [listing.name(index) for index in tested.indices]  # even a position, which is not in `test`
         groups = tested.groups.tolist() if tested.groups.max() + 1 < len(tested.groups) else []
         seen = {"leaks": [], "val_in_test": about.val_in_train + about.val_in_test}  # every image is tested
         about = about.model_copy(update={"test_names": names, "test_groups": groups, **seen})

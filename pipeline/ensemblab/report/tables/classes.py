@@ -43,7 +43,9 @@ def export_table(findings: Findings) -> Table:
         "export",
         "The run to export",
         f"Among single-network methods, the one with the best mean validation {SCORES[score]}, and then its best seed "
-        "on validation data. The choice flatters the validation score, so the test score is the one to quote.",
+        "on validation data. The choice flatters the validation score, so the test score is the one to quote."
+        + " The run is that seed's best fold, and the scores are of all its folds."
+        * bool(findings.plan.folds),
         [*texts, *map(Column, metrics.values())],
         rows,
     )
