@@ -94,6 +94,14 @@ def test_costs_that_differ_are_given_as_ratios_of_counts(tmp_path):
     assert "as many epochs and 2 times the parameters at inference" in details["INE++"]
 
 
+def test_a_method_that_predicts_in_many_passes_has_its_flops_in_the_advice(tmp_path):
+    study, plan = finished_study(tmp_path, TWO_ARMS, images=30, skill={"swa": 9})
+    for job in plan.jobs:
+        rewrite(study, job.name, outcome={"flops_training": 900, "flops_inference": 300 if job.method == "swa" else 10})
+    [advice] = answer(analyse(study, plan)).advice
+    assert "with as many epochs and 30 times the FLOPs at inference, SWA" in advice.grounds
+
+
 def test_a_gain_that_rests_on_these_very_images_is_no_conclusion(tmp_path):
     # Every seed wins 30 images and loses 24: sure on this test set, and a coin's toss on another.
     findings = contest(tmp_path, [range(30)] * 3, [range(100, 124)] * 3)

@@ -33,7 +33,8 @@ class Comparison:
 
     def ratios(self, cost: str) -> list[float]:
         """The arm's cost over the baseline's, seed by seed."""
-        return [getattr(own, cost) / getattr(base, cost) for own, base in self.pairs if getattr(base, cost)]
+        counts = [(getattr(own, cost), getattr(base, cost)) for own, base in self.pairs]
+        return [own / base for own, base in counts if own is not None and base]
 
 
 def is_plain_training(arm: Arm) -> bool:

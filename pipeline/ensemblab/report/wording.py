@@ -15,6 +15,8 @@ _COUNTS = {
     "epochs": "epochs",
     "parameters_trained": "parameters in training",
     "parameters_inference": "parameters at inference",
+    "flops_training": "training FLOPs",
+    "flops_inference": "FLOPs at inference",
 }
 
 
