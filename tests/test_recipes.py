@@ -23,6 +23,7 @@ from ensemblab.data.feed import Feed
 from ensemblab.data.preprocessing import Preprocessing
 from ensemblab.data.store import Split
 from ensemblab.data.transforms import Transform
+from ensemblab.models.body import Body
 from ensemblab.training.checkpoint import Checkpoints
 from ensemblab.training.optimizer import OPTIMIZERS
 from ensemblab.training.schedules import scheduled
@@ -210,3 +211,9 @@ def test_with_every_piece_a_replayed_and_resumed_method_gives_the_eager_bits(tra
     assert [row | {"seconds": 0} for row in second.history] == [row | {"seconds": 0} for row in eager.history]
     torch.testing.assert_close(second.method.state.state_dict(), eager.method.state.state_dict(), atol=0, rtol=0)
     assert "eagerly" not in capsys.readouterr().out
+
+
+def test_a_classifiers_bias_is_no_part_of_the_body_though_it_looks_like_one():
+    network = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.LayerNorm(4), torch.nn.Linear(4, 4))
+    torch.nn.init.zeros_(network[2].bias)
+    assert set(Body(network).within(network)) == {*network[0].parameters(), *network[1].parameters()}

@@ -13,8 +13,14 @@ class Body:
         self._marks = {_mark(parameter) for parameter in network.parameters() if parameter not in head}
 
     def within(self, model: nn.Module) -> list[Tensor]:
-        """Ask before `model` has trained."""
-        return [parameter for parameter in model.parameters() if _mark(parameter) in self._marks]
+        """Ask before `model` has trained. One bias of zeros is like another, so a bias goes with its weights."""
+        found: dict[Tensor, None] = {}
+        for module in model.modules():
+            own = list(module.parameters(recurse=False))
+            known = [parameter for parameter in own if _mark(parameter) in self._marks]
+            if any(each.ndim > 1 for each in known) or all(each.ndim <= 1 for each in own):
+                found |= dict.fromkeys(known)
+        return list(found)
 
 
 def _mark(parameter: Tensor) -> int:
