@@ -14,6 +14,7 @@ from ensemblab.methods.sgd import Sgd
 from ensemblab.training import pace
 from ensemblab.training.checkpoint import Checkpoints
 from ensemblab.training.device import Runtime
+from ensemblab.training.flops import training_flops
 from jobs import changed, job_of, trainer_of
 from tape import Tapes
 
@@ -121,6 +122,13 @@ class Annealed(nn.Module):
         return x if self.calls < 10 else x / 2
 
 
+class Decayed(scaled_by(lambda self, *_: self.factor)):
+    capturable, factor = True, 1.0
+
+    def between_steps(self, done, optimizer):
+        self.factor = 1.0 if done < 8 else 0.5
+
+
 def having(**attributes):
     return lambda self: vars(self).update({name: make() for name, make in attributes.items()})
 
@@ -141,6 +149,7 @@ UNFIT = {
     "numpy": (scaled_by(lambda *_: np.random.beta(1, 1)), "`numpy.random`"),  # noqa: NPY002
     "iterator": (scaled_by(lambda self, *_: 1 / next(self.n), having(n=lambda: itertools.count(1))), "`self.n` is an"),
     "network": (scaled_by(lambda *_: 1, lambda self: self.model.features.append(Annealed())), ".calls`"),
+    "between": (Decayed, "its `between_steps` could change"),
     "undeclared": (type("Mine", (scaled_by(lambda *_: 1),), {}), "Mine does not declare `capturable = True`"),
 }
 
@@ -169,6 +178,27 @@ def test_python_state_that_changes_between_epochs_is_captured_anew(trained, tmp_
 
     replayed, eager, tapes = both_ways(trained, tmp_path, kind=Stepped)
     assert (replayed, tapes.captures) == (eager, 2)
+
+
+def test_python_state_that_changes_as_an_epoch_is_drawn_is_captured_anew(trained, tmp_path):
+    class Counted(scaled_by(lambda self, *_: 1 / max(1, self.epoch), having(epoch=int))):
+        capturable = True
+
+        def arrange_images(self, shuffled):
+            self.epoch += 1
+            return shuffled
+
+    replayed, eager, tapes = both_ways(trained, tmp_path, kind=Counted)
+    assert replayed == eager
+    assert tapes.captures > 1
+
+
+def test_a_rehearsal_sees_real_crops(trained, tmp_path):
+    """On CUDA, a kernel that refuses NaN would end the process."""
+    study, plan = trained
+    step = trainer_of(study, changed(job_of(plan, "sgd"), recipe__min_area=0.5), tmp_path).step
+    step.rehearse(step.feed.sizes[0])
+    assert step.losses[0].isfinite()
 
 
 def test_the_hook_after_each_step_is_replayed_with_the_steps_count(trained, tmp_path):
@@ -213,6 +243,20 @@ def test_only_a_long_job_on_a_network_of_few_layers_compiles(trained, tmp_path, 
     trainer = trainer_of(study, changed(job_of(plan, "sgd"), recipe__batch_size=2, **network), tmp_path)
     trainer.method.steps = steps * 64  # of 2 images, not 128
     assert pace.repays_compiling(trainer.step) == compiles
+
+
+def test_a_grouped_convolution_counts_toward_compiling_at_its_true_cost(trained, tmp_path, monkeypatch):
+    class Depthwise(Sgd):
+        def build(self, network):
+            layers = nn.LazyConv2d(64, 1), nn.Conv2d(64, 64, 7, groups=64), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+            model = nn.Sequential(*layers, nn.Linear(64, self.classes))
+            model(next(self.bench.feeds["train"].in_order(2)))
+            return model
+
+    study, plan = trained
+    step = trainer_of(study, job_of(plan, "sgd"), tmp_path, method=Depthwise).step
+    monkeypatch.setattr(pace, "COMPILE_FROM_FLOP", 2 * training_flops(step))
+    assert not pace.repays_compiling(step)
 
 
 def test_a_job_that_chose_to_compile_and_cannot_is_captured_uncompiled(trained, tmp_path, monkeypatch, capsys):

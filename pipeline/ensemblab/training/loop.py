@@ -57,15 +57,16 @@ class Trainer:
                 raise self._diverged(epoch, self.optimizer.steps)
             self.history.append(row)
             yield row
+        self.pace.release()
 
     def train_epoch(self, epoch: int) -> tuple[Tensor, Tensor]:
         """Each step's loss and the count of right answers, both on the device."""
         step, seed = self.step, self.job.seed
         self.method.model.train()
-        self.pace.prepare()
         draws = step.feed.draw(generator(seed, "batches", epoch))
         draws[0] = self.method.arrange_images(draws[0])
         step.load(draws, self.optimizer.steps)
+        self.pace.prepare()  # last, since the hooks above may have changed what the step reads
         with self.pace.epoch(reseed(seed, "noise", epoch)) as take_step:
             for size in step.feed.fill(draws):
                 take_step(size)

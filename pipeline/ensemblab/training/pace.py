@@ -1,4 +1,4 @@
-"""How a job's steps run: eagerly or replayed from graphs, with the loss compiled or not. The numbers are the same."""
+"""How a job's steps run: eagerly or replayed from graphs, which gives the same numbers, and compiled or not."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -7,7 +7,9 @@ from typing import Protocol
 import torch
 from torch import nn
 
+from ensemblab.training.flops import Counter
 from ensemblab.training.graphs import CudaGraphs
+from ensemblab.training.method import Method
 from ensemblab.training.python_state import PythonState
 from ensemblab.training.rehearsal import no_trace, python_state, why_eager
 from ensemblab.training.step import Step
@@ -40,12 +42,16 @@ class Pace:
         """Before each epoch. Graphs are made anew if Python has changed anything that the last ones froze."""
         if self.graphs is None or (self._captured_in and not self._captured_in.change()):
             return
-        self._replays = {}
+        self.release()
         if reason := self._capture(self.graphs):
             print(f"{self.job.name}: runs eagerly, without a CUDA graph, because {reason}", flush=True)
             self.graphs, self.step.full_batch_loss = None, self._loss
         else:
             self._captured_in = python_state(self.step)
+
+    def release(self) -> None:
+        """Each graph keeps a step's worth of the device's memory to itself."""
+        self._replays, self._captured_in = {}, None
 
     @contextmanager
     def epoch(self, seed: int) -> Iterator[Callable[[int], None]]:
@@ -55,9 +61,11 @@ class Pace:
 
     def _capture(self, graphs: Graphs) -> str | None:
         """Returns the reason if it cannot."""
-        step = self.step
+        step, kind = self.step, type(self.step.method)
         if not step.method.can_be_captured():
-            return f"{type(step.method).__name__} does not declare `capturable = True`"
+            return f"{kind.__name__} does not declare `capturable = True`"
+        if kind.between_steps is not Method.between_steps and not kind.__module__.startswith("ensemblab."):
+            return "its `between_steps` could change what a graph would freeze. `end_step` is replayed with the step"
         step.full_batch_loss = step.method.loss
         if reason := why_eager(step):
             return reason
@@ -86,12 +94,10 @@ class Pace:
 
 def repays_compiling(step: Step) -> bool:
     """From the spec alone, so that a resumed job decides as it did at its start."""
-    from torch.utils.flop_counter import FlopCounterMode
-
     layers = sum(isinstance(module, (nn.Conv2d, nn.Linear)) for module in step.method.model.modules())
-    with no_trace(step), FlopCounterMode(display=False) as counter:
+    with no_trace(step), Counter() as counter:
         step.rehearse(step.feed.sizes[0])
-    return layers <= COMPILE_UP_TO_LAYERS and counter.get_total_flops() * step.method.steps >= COMPILE_FROM_FLOP
+    return layers <= COMPILE_UP_TO_LAYERS and int(counter.total) * step.method.steps >= COMPILE_FROM_FLOP
 
 
 def _first_line(error: Exception) -> str:

@@ -27,7 +27,8 @@ def python_state(step: Step) -> PythonState:
 def no_trace(step: Step) -> Iterator[PythonState]:
     """Undo the block's steps. Tensors are restored in place, because a graph holds their addresses."""
     state, device = python_state(step), step.runtime.device
-    tensors = [tensor for tensor in (*state.tensors, *step.optimizer.buffers) if 0 not in tensor.stride()]
+    written = (*state.tensors, *step.optimizer.buffers, step.cursor, step.correct)
+    tensors = [tensor for tensor in written if 0 not in tensor.stride()]
     saved = [tensor.detach().to("cpu", copy=True) for tensor in tensors]  # off the device, to spare its memory
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):

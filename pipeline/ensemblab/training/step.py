@@ -22,7 +22,7 @@ class Step:
         self.feed, self.runtime = method.bench.feeds["train"], method.bench.runtime
         self.full_batch_loss: Loss = method.loss
         device = self.runtime.device
-        self.draws = torch.zeros_like(self.feed.draw(torch.Generator()), device=device)
+        self.draws = self.feed.draw(torch.Generator()).to(device)  # for rehearsals: crops of no size would give NaN
         self.rates, self.losses = (torch.zeros(len(self.feed), device=device) for _ in range(2))
         self.cursor = torch.zeros(1, dtype=torch.int64, device=device)
         self.correct = torch.zeros((), dtype=torch.int64, device=device)
