@@ -22,7 +22,7 @@ from ensemblab.tracking.store import open_store
 from ensemblab.tracking.sync import sync
 from ensemblab.training import optimizer
 from ensemblab.training.checkpoint import Checkpoints
-from ensemblab.training.device import Runtime
+from ensemblab.training.device import Runtime, set_up
 from ensemblab.training.rehearsal import Kernels
 from jobs import changed, prepared, train, train_all, trainer_of
 from mirrored import with_store
@@ -130,10 +130,31 @@ def test_under_a_rich_recipe_a_replayed_and_resumed_job_gives_the_eager_bits(job
     assert "eagerly" not in capsys.readouterr().out
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("arm", ARMS)
+def test_under_a_rich_recipe_a_cuda_graph_gives_the_eager_bits(jobs, tmp_path, monkeypatch, arm):
+    study, job, _ = jobs["cnn", arm]
+    job, logits = changed(job, **{f"recipe__{key}": value for key, value in RICH.items()}), []
+    monkeypatch.setenv("ENSEMBLAB_DEVICE", "cuda")
+    try:
+        for capture in "10":
+            monkeypatch.setenv("ENSEMBLAB_CAPTURE", capture)
+            trainer = trainer_of(study, job, tmp_path / capture, set_up("auto", deterministic=True))
+            list(trainer.epochs())
+            assert (trainer.pace.graphs is not None) == (capture == "1")
+            logits.append(trainer.method.finish().arrays["test_logits"].tolist())
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert logits[0] == logits[1]
+
+
 @pytest.mark.parametrize("arm", ARMS)
 def test_a_step_makes_no_tensor_off_its_device(jobs, tmp_path, monkeypatch, arm):
-    monkeypatch.setattr(optimizer, "sgd", lambda *_, **__: None)  # the meta device has no fused kernel
-    trainer = trainer_of(*jobs["cnn", arm][:2], tmp_path, Runtime(torch.device("meta"), "float32"))
+    monkeypatch.setattr(optimizer, "adamw", lambda *_, **__: None)  # the meta device has no fused kernel
+    study, job, _ = jobs["cnn", arm]
+    recipe = RICH | {"balanced": False, "min_area": 1.0}  # nor has it labels to count, or autocast
+    job = changed(job, **{f"recipe__{key}": value for key, value in recipe.items()})
+    trainer = trainer_of(study, job, tmp_path, Runtime(torch.device("meta"), "float32"))
     with Kernels(torch.device("meta")) as kernels:
         trainer.step.rehearse(32)
     assert kernels.faults == []

@@ -36,6 +36,16 @@ def test_a_teacher_in_another_precision_is_noted_for_its_students_only(finished)
     assert notes(*finished, "sgd") == ""
 
 
+def test_runs_that_differ_in_torch_or_in_numerics_are_noted(finished):
+    study, plan = finished
+    rewrite(study, "toy/cnn/sgd/seed2", environment={"versions": {"torch": "2.0.0"}})
+    assert "Mixed versions of torch: these runs trained with 2.0.0 and" in notes(*finished, "sgd")
+    revisions = next(job.revisions for job in plan.jobs if job.method == "swa")
+    rewrite(study, "toy/cnn/swa/seed2", job={"revisions": {**revisions, "method": "another"}})
+    assert "Mixed numerics" in notes(*finished, "swa")
+    assert notes(*finished, "ine") == ""
+
+
 def test_mixed_devices_are_noted_only_beside_times(finished):
     rewrite(finished[0], "toy/cnn/sgd/seed2", environment={"device": "NVIDIA H100"})
     assert "NVIDIA H100" in notes(*finished, "sgd", timed=True)
