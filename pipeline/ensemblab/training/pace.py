@@ -95,7 +95,7 @@ class Pace:
 def repays_compiling(step: Step) -> bool:
     """From the spec alone, so that a resumed job decides as it did at its start."""
     layers = sum(isinstance(module, (nn.Conv2d, nn.Linear)) for module in step.method.model.modules())
-    with no_trace(step), Counter() as counter:
+    with no_trace(step), Counter() as counter:  # type: ignore[no-untyped-call]
         step.rehearse(step.feed.sizes[0])
     return layers <= COMPILE_UP_TO_LAYERS and int(counter.total) * step.method.steps >= COMPILE_FROM_FLOP
 
