@@ -1,5 +1,6 @@
 # The default study: small networks on the bundled Fashion-MNIST sample. It needs no network and no GPU.
 # It shows the pipeline at work, and is no evidence about the methods.
+# Each arm's rate won 7 trials of tuning on validation images, with its other settings pinned.
 # `ensemblab check` validates this file, and docs/parameters.md explains every key.
 
 title: Pipeline demonstration
@@ -22,7 +23,7 @@ models:
   cnn:
     arch: small-cnn       # or vgg16, preresnet164, wrn28x10, mlp, lenet5, alexnet, timm/NAME, module:function
     epochs: 10            # the budget B of every method, its teacher's epochs included
-    lr: 0.1
+    lr: 0.316
     momentum: 0.9
     weight_decay: 5e-4
     batch_size: 128
@@ -31,7 +32,7 @@ models:
   lenet:
     arch: small-lenet
     epochs: 10
-    lr: 0.02
+    lr: 0.05
     momentum: 0.9
     batch_size: 128
 
@@ -39,7 +40,8 @@ ine:                      # INE, INE+ and INE++, with their baselines: SGD, SWA,
   datasets: [fashion]
   models: [cnn]
   alpha: 0.7              # the teacher's share of the budget; the paper's is 0.8 to 0.9
-  lr: 0.05
+  lr: 0.0281
+  rates: {swa: 0.0562}    # for single methods, in place of the model's or the above
   heads: 2                # M
   split: true             # each head reads its own slice of the features
   head_init: random       # random (the paper) or teacher (our extension)
@@ -54,17 +56,18 @@ ine:                      # INE, INE+ and INE++, with their baselines: SGD, SWA,
 
 swa:
   start: auto             # the first epoch to average; auto is the one after half the budget
-  lr: 0.02
+  lr: 0.0112
   keep_at: [0.6, 0.7, 0.8, 0.9]  # values of alpha that need no new SWA run
 
 fge:
   cycle: 2                # epochs; a member is taken in the middle of each cycle
-  lr_max: 0.01
-  lr_min: 5e-4
+  lr_max: 0.0562
+  lr_min: 0.00281
 
 ste:                      # no regularisation, dropout, STE with dropout, STE with dropconnect
   datasets: [fashion]
   models: [lenet]
+  rates: {dense: 0.0281, ste_dropout: 0.0889, ste_dropconnect: 0.0889}
   members: 8              # A
   p: 0.5                  # drop rate inside an STE layer
   dropout: 0.5            # drop rate after each hidden layer

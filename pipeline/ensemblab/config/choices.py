@@ -61,7 +61,9 @@ def with_winner(job: Job, search: Search, winner: int) -> Job:
     values = search.points[winner] if winner else {}  # the first is as written, and must leave the key as it is
     recipe = {name: value for name, value in values.items() if name in Recipe.model_fields}
     settings = job.settings | {name: value for name, value in values.items() if name not in recipe}
-    return job.model_copy(update={"recipe": Recipe(**job.recipe.model_dump() | recipe), "settings": settings})
+    return job.model_copy(
+        update={"recipe": Recipe.model_validate(job.recipe.model_dump() | recipe), "settings": settings}
+    )
 
 
 def with_choices(plan: Plan, choices: dict[str, Tuned]) -> Plan:

@@ -1,9 +1,11 @@
 """A recipe's augmentation beyond padded crops and mirroring. All of it is drawn beforehand, an epoch at a time."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ensemblab.config.settings import Recipe
@@ -21,7 +23,8 @@ class Augmentation:
 
     def draw(self, count: int, generator: torch.Generator) -> Tensor:
         """(rows, count) integers, with no rows where the recipe asks for none of this."""
-        recipe, rows = self.recipe, [np.zeros((0, count))]
+        recipe = self.recipe
+        rows: list[NDArray[Any]] = [np.zeros((0, count))]
         random = np.random.default_rng(int(torch.randint(2**62, (), generator=generator)))  # torch's Beta takes no seed
         if recipe.min_area < 1:
             rows.append(draw_boxes(random, count, self.transform.stored, recipe.min_area))

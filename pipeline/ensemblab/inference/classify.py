@@ -80,7 +80,7 @@ def decode(file: IO[bytes], side: int, intensity: list[float] | None) -> tuple[I
     with suppress(Exception):  # damaged EXIF
         orientation = opened.getexif().get(0x0112)
     if opened.mode.startswith(("I", "F")):
-        image, profile = in_8_bits(np.atleast_3d(opened), intensity), b""
+        image, profile = in_8_bits(np.atleast_3d(np.asarray(opened)), intensity), b""
     elif intensity and opened.format == "PNG" and start[24] == 16:  # Pillow drops the low byte of colours
         import imagecodecs
 

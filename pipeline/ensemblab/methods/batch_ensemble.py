@@ -38,7 +38,7 @@ class RankOne(nn.Module):
         shape = (-1, 1, 1) if isinstance(self.layer, nn.Conv2d) else (*[1] * (x.ndim - 2), -1)
 
         def each(vectors: Tensor, like: Tensor) -> Tensor:
-            return vectors.unflatten(1, shape).index_select(0, member).to(like.dtype)
+            return torch.unflatten(vectors, 1, shape).index_select(0, member).to(like.dtype)
 
         y: Tensor = self.layer(x * each(self.r_start + self.r, x))
         y = y * each(self.s_start + self.s, y)
@@ -58,7 +58,7 @@ class EveryMember(nn.Module):
 
 def _every_member(network: nn.Module, members: int, images: Tensor) -> Tensor:
     logits: Tensor = network(torch.stack([images] * members, dim=1).flatten(0, 1))
-    return logits.unflatten(0, (-1, members)).transpose(0, 1)
+    return torch.unflatten(logits, 0, (-1, members)).transpose(0, 1)
 
 
 class BatchEnsemble(Method):

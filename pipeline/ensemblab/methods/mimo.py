@@ -24,7 +24,7 @@ class Slots(nn.Module):
 
     def side_by_side(self, slots: list[Tensor]) -> Tensor:
         logits: Tensor = self.network(torch.cat(slots, dim=1))
-        return logits.unflatten(1, (self.members, -1)).transpose(0, 1)
+        return torch.unflatten(logits, 1, (self.members, -1)).transpose(0, 1)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.side_by_side([images] * self.members)

@@ -29,7 +29,7 @@ class ByMember(nn.Module):
         self.members = members
 
     def forward(self, logits: Tensor) -> Tensor:
-        return logits.unflatten(1, (self.members, -1)).transpose(0, 1)
+        return torch.unflatten(logits, 1, (self.members, -1)).transpose(0, 1)
 
 
 class Packed(Method):
@@ -70,7 +70,7 @@ class Packed(Method):
                 outputs = members * width if old is last else packed(width)
                 network.set_submodule(name, _regrouped(old, inputs, outputs, 1 if old is first else members))
                 before = width
-        return network.append(ByMember(members)).to(memory_format=torch.channels_last)  # type: ignore[operator]
+        return network.append(ByMember(members)).to(memory_format=torch.channels_last)  # type: ignore[operator, no-any-return]
 
     def loss(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         members = self.model(images).float()

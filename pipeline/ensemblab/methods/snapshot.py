@@ -9,6 +9,6 @@ class Snapshot(Stretches):
     id = "snapshot"
     label = "Snapshot ensemble"
 
-    def schedule(self, step: int, steps: int) -> float:
+    def schedule(self, step: int, steps: int, final: float | None = None) -> float:
         """Eq. 2."""
         return self.recipe.lr / 2 * (math.cos(math.pi * step / steps) + 1)

@@ -68,7 +68,9 @@ def at_point(arm: ArmPlan, point: Point) -> ArmPlan:
     recipe = {name: value for name, value in point.items() if name in Recipe.model_fields}
     settings = arm.settings.model_dump(exclude_unset=True) | {k: v for k, v in point.items() if k not in recipe}
     return replace(
-        arm, recipe=Recipe(**arm.recipe.model_dump() | recipe), settings=arm.method.Settings.model_validate(settings)
+        arm,
+        recipe=Recipe.model_validate(arm.recipe.model_dump() | recipe),
+        settings=arm.method.Settings.model_validate(settings),
     )
 
 

@@ -69,7 +69,7 @@ class FusedSgd(Optimizer):
             gradients,
             [self.velocities[i] for i in used],
             fused=True,
-            lr=lr,  # type: ignore[arg-type]
+            lr=lr,
             momentum=self.recipe.momentum,
             nesterov=self.recipe.nesterov and self.recipe.momentum > 0,
             weight_decay=decay,

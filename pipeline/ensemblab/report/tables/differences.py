@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from ensemblab.analysis.comparisons import Comparison, compare
 from ensemblab.analysis.findings import Findings
 from ensemblab.analysis.statistics import BETTER, UNCLEAR, WORSE
+from ensemblab.report.notes import counted
 from ensemblab.report.tables.model import BLANK, METHOD, Column, Entry, Table, TableRow, number, signed, words
 from ensemblab.report.wording import SCORES, conclusion_words, joined, ruled_out, verdict_words
 
@@ -30,7 +31,7 @@ def conclusion_table(findings: Findings) -> Table:
         rows.append(TableRow(entries, comparison.arm.setting.label))
     caption = (
         f"Method minus baseline over {seeds} seeds. The interval is for new seeds on new images like these"
-        f"{_whole_groups(findings)}. p and the conclusion allow for all {len(rows)} comparisons."
+        f"{_whole_groups(findings)}. p and the conclusion allow for the study's {counted(len(rows), 'comparison')}."
     )
     columns = [*_PAIR, Column("95% interval"), Column("p (study)"), Column("Conclusion", numeric=False)]
     title = f"Conclusions: {SCORES[findings.plan.score]} on new images (points)"
