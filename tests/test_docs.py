@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import shlex
 import subprocess
 import sys
 import textwrap
@@ -12,10 +13,18 @@ import pytest
 import torch
 from PIL import Image
 from pydantic import BaseModel
+from ruamel.yaml import YAML
+from typer.main import get_command
+from typer.testing import CliRunner
 
+from ensemblab.cli.app import app
 from ensemblab.inference.export import export_run
+from ensemblab.plan.load import load_params, parse_params, read_yaml
 from ensemblab.plan.params import Params
-from jobs import job_of, prepared, train
+from ensemblab.plan.planner import make_plan
+from ensemblab.report.build import build_report
+from ensemblab.study import Study
+from jobs import job_of, prepared, train, train_all
 from studies import REPOSITORY, edit_params
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
@@ -26,8 +35,20 @@ def page(name):
     return (REPOSITORY / "docs" / name).read_text(encoding="utf-8")
 
 
-def examples(name):
-    return [textwrap.dedent(block) for block in re.findall(r"(?s)```python\n(.*?)```", page(name))]
+def examples(name, language="python"):
+    return [textwrap.dedent(block) for block in re.findall(rf"(?s)```{language}\n(.*?)```", page(name))]
+
+
+def commands(name):
+    """The arguments of each `ensemblab` command in a page's shell blocks."""
+    lines = (part for block in examples(name, "sh") for line in block.splitlines() for part in line.split("&&"))
+    return [words[1:] for line in lines if (words := shlex.split(line, comments=True))[:1] == ["ensemblab"]]
+
+
+def invoke(arguments):
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
 
 
 def schema(model, prefix=""):
@@ -86,3 +107,44 @@ def test_the_export_example_runs(trained, tmp_path):
     Image.new("RGB", (30, 20), "teal").save(tmp_path / "photo.jpg")
     program = examples("export.md")[0] + "assert probabilities.shape == (1, 3)"
     assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=False).returncode == 0
+
+
+@pytest.mark.parametrize("arguments", [each for path in PAGES for each in commands(path)], ids=" ".join)
+def test_a_printed_command_parses_and_a_printed_preset_makes_a_valid_study(arguments, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    name, *rest = arguments
+    given = get_command(app).commands[name].make_context(name, rest).params
+    if given.get("preset"):
+        invoke(arguments)
+        params = load_params(Study.at(tmp_path / given["folder"]))
+        assert given["trials"] in (None, params.tuning.trials)
+
+
+@pytest.mark.parametrize("name", ["parameters.md", "data.md", "tuning.md", "evaluation.md"])
+def test_the_yaml_examples_plan_in_the_default_study(name, tmp_path):
+    assert examples(name, "yaml")
+    for example in examples(name, "yaml"):
+        changes = YAML(typ="safe").load(example.replace("/data/", f"{tmp_path}/"))
+        for data in changes.get("own_datasets", {}).values():
+            (tmp_path / data["path"]).mkdir()
+        study = Study.at(tmp_path)
+        assert make_plan(parse_params(read_yaml(REPOSITORY / "params.yaml") | changes, study), study).jobs
+
+
+def test_the_readmes_commands_lead_from_photos_to_a_prediction(tmp_path, monkeypatch):
+    """With the least of hours, and with the stages' work done here in place of `dvc repro`."""
+    init, export, predict = commands(PAGES[0])[:3]
+    for colour, shade in itertools.product(("teal", "gold"), range(20)):
+        (folder := tmp_path / "path/to/photos" / colour).mkdir(parents=True, exist_ok=True)
+        image = Image.new("RGB", (16, 16), colour)
+        image.putpixel((0, 0), (shade,) * 3)
+        image.save(folder / f"{shade}.png")
+    monkeypatch.chdir(tmp_path)
+    invoke([*init, "--hours", "0.0001"])
+    monkeypatch.chdir("my-study")
+    study = Study.here()
+    build_report(study, train_all(study))
+    named = re.search(r"ensemblab export (\S+)", (study.reports / "index.html").read_text(encoding="utf-8"))[1]
+    invoke([named if word == "RUN" else word for word in export])
+    image.save("photo.jpg")
+    assert re.fullmatch(r"path,label,probability\s+photo\.jpg,(teal|gold),[\d.]+\s+", invoke(predict))
