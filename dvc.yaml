@@ -47,6 +47,7 @@ stages:
         - pipeline/ensemblab/data/store.py
         - pipeline/ensemblab/data/preprocessing.py
         - pipeline/ensemblab/data/about.py
+        - pipeline/ensemblab/data/held_out.py
       outs:
         - data/${key}/arrays
         - data/${key}/about
@@ -76,6 +77,7 @@ stages:
         - pipeline/ensemblab/data/store.py
         - pipeline/ensemblab/data/preprocessing.py
         - pipeline/ensemblab/data/about.py
+        - pipeline/ensemblab/data/held_out.py
       outs:
         - data/${key}/arrays
         - data/${key}/about

@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -57,6 +58,14 @@ def as_yaml(params):
 def make_study(folder, params):
     create_study(folder, as_yaml(params))
     return Study.at(folder)
+
+
+def as_checkout(study):
+    """Make it run a copy of the source, as the repository's own study does. Returns the copy's folder."""
+    shutil.copy(REPOSITORY / "dvc.yaml", study.root)
+    study.pin.unlink()
+    package, clutter = Path("pipeline", "ensemblab"), shutil.ignore_patterns("__pycache__", "*.npz")
+    return shutil.copytree(REPOSITORY / package, study.root / package, ignore=clutter)
 
 
 def edit_params(study, **changes):

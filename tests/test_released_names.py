@@ -5,7 +5,9 @@ Each of its lines is a module, then its public names and their classes' members.
 
 import inspect
 import json
+import re
 import zipfile
+from collections import Counter
 from importlib import import_module
 
 import pytest
@@ -47,6 +49,12 @@ def test_every_released_name_is_there_and_takes_the_same_arguments():
     modules = {name: ["__name__", *entries] for name, *entries in map(str.split, LINES)}
     faults = {(name, entry): fault(import_module(name), entry) for name in modules for entry in modules[name]}
     assert {where: found for where, found in faults.items() if found} == {}
+
+
+def test_no_two_classes_share_a_name():
+    source = "\n".join(path.read_text(encoding="utf-8") for path in (REPOSITORY / "pipeline").rglob("*.py"))
+    counts = Counter(re.findall(r"(?m)^class ([A-Z]\w*)", source))
+    assert {name for name, count in counts.items() if count != 1} == set()
 
 
 @pytest.fixture(scope="module")

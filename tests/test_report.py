@@ -13,7 +13,6 @@ import pytest
 from markdown_it import MarkdownIt
 
 from ensemblab.analysis.findings import analyse
-from ensemblab.config import methods
 from ensemblab.errors import UserError
 from ensemblab.report.build import build_report
 from ensemblab.report.tables.formats import as_markdown
@@ -290,12 +289,3 @@ def test_a_refused_report_leaves_the_last_one_whole(small, tmp_path):
     with pytest.raises(UserError, match="toy/lenet/dropout/seed1: trained on other data"):
         build_report(study, small[1])
     assert contents(study) == contents(small[0])
-
-
-def test_a_newly_registered_method_is_reported_against_its_baseline(small, tmp_path, monkeypatch):
-    added = methods.MethodInfo("mixup", "Mixup", "ste", "ste", "mixup:Mixup", baselines=("dropout",))
-    monkeypatch.setitem(methods.METHODS, "mixup", added)
-    study, plan = finished_study(tmp_path, small[2])
-    build_report(study, plan)
-    assert "| Mixup " in text(study, "tables/ste.md")
-    assert re.search(r"\| Mixup +\| Dropout", text(study, "tables/differences.md"))

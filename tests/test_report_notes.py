@@ -1,8 +1,5 @@
 """The warnings that tables carry, and long tables in LaTeX."""
 
-import shutil
-from pathlib import Path
-
 import pytest
 
 from ensemblab.analysis.findings import analyse
@@ -10,10 +7,7 @@ from ensemblab.report.figures.canvas import fitted, over_epochs, panels
 from ensemblab.report.notes import find_caveats
 from ensemblab.report.tables.formats import as_latex
 from ensemblab.report.tables.model import Column, Table, TableRow, words
-from ensemblab.results.planned import code_digest
 from synthetic import finished_study, params, rewrite
-
-REPOSITORY = Path(__file__).resolve().parent.parent
 
 
 def notes(study, plan, method, timed=False):
@@ -54,12 +48,17 @@ def test_mixed_devices_are_noted_only_beside_times(finished):
 
 def test_runs_that_other_code_trained_are_named(finished):
     study, plan = finished
-    shutil.copy(REPOSITORY / "dvc.yaml", study.root)
-    assert notes(study, plan, "sgd") == ""  # without pipeline/, nothing is known
-    shutil.copytree(REPOSITORY / "pipeline", study.root / "pipeline", ignore=shutil.ignore_patterns("__pycache__"))
-    shutil.copytree(REPOSITORY / "stages", study.root / "stages")
-    rewrite(study, "toy/cnn/sgd/seed1", inputs={"code": code_digest(study, "sgd")})
+    rewrite(study, "toy/cnn/sgd/seed1", inputs={"code": "with another comment"})
+    assert notes(study, plan, "sgd") == ""
+    rewrite(study, "toy/cnn/sgd/seed2", job={"revisions": plan.jobs[0].revisions | {"method": "other"}})
     assert "changed since 1 of these 2 runs trained (toy/cnn/sgd/seed2)" in notes(study, plan, "sgd")
+    assert "Mixed numerics" in notes(study, plan, "sgd")
+
+
+def test_a_table_whose_runs_differ_in_torch_says_so(finished):
+    for seed, version in ((1, "2.11.0"), (2, "2.12.1")):
+        rewrite(finished[0], f"toy/cnn/sgd/seed{seed}", environment={"versions": {"torch": version}})
+    assert "Mixed versions of torch: these runs trained with 2.11.0 and 2.12.1." in notes(*finished, "sgd")
 
 
 def test_leaks_and_skipped_files_are_counted_without_their_paths(tmp_path):

@@ -5,11 +5,12 @@ import sys
 
 import pytest
 
+from ensemblab.config.plan import write_grids
 from ensemblab.plan.load import load_params
 from ensemblab.plan.planner import make_plan
 from ensemblab.runner.staleness import stale_jobs
 from ensemblab.study import Study
-from studies import edit_params, make_study, run, tiny_params, write_npz
+from studies import as_checkout, edit_params, make_study, run, tiny_params, write_npz
 from test_runner_fallback import later_dvc
 
 PREPARE = """
@@ -45,6 +46,7 @@ def trained(study):
 def finished(tmp_path_factory):
     study = make_study(tmp_path_factory.mktemp("stale") / "study", tiny_params("toy.npz", skip=["sgd", "swa", "fge"]))
     write_npz(study.root / "toy.npz")
+    write_grids(make_plan(load_params(study), study), study)  # as init does when the data is there
     (study.root / "stages/prepare.py").write_text(PREPARE)
     (study.root / "stages/train.py").write_text(TRAIN)
     before = foreseen(study)
@@ -68,9 +70,11 @@ def test_a_new_seed_leaves_the_other_seeds_alone(study):
 
 
 def test_a_change_to_a_teachers_source_reaches_its_student(study):
-    with (study.root / "pipeline/ensemblab/methods/sgd.py").open("a") as file:
-        file.write("# edited\n")
-    assert foreseen(study) == trained(study) == {TEACHER, STUDENT}
+    source = as_checkout(study) / "methods" / "sgd.py"
+    assert trained(study) == set()
+    source.write_text(source.read_text().replace('label = "SGD"', 'label = "SGD"\n    edited = True'))
+    assert "Stale: 2 jobs" in run(study, "ensemblab", "check").stdout
+    assert trained(study) == {TEACHER, STUDENT}
 
 
 def test_new_images_reach_every_job(study):
@@ -113,11 +117,11 @@ def test_asking_changes_no_file_and_imports_no_torch(study):
         return {path: path.read_bytes() for path in (*paths, study.root / "dvc.lock") if path.is_file()}
 
     edit_params(study, ine__heads=4)
-    before = files()
+    before, plan = files(), make_plan(load_params(study), study).model_dump_json()
     script = (
-        "import sys; from ensemblab.config import load, plan; from ensemblab.study import Study;"
+        "import sys; from ensemblab.config.specs import Plan; from ensemblab.study import Study;"
         "from ensemblab.runner.staleness import stale_jobs; study = Study.here();"
-        "print(*stale_jobs(study, plan.make_plan(load.load_params(study), study)), 'torch' in sys.modules)"
+        "print(*stale_jobs(study, Plan.model_validate_json(sys.argv[1])), 'torch' in sys.modules)"
     )
-    assert run(study, sys.executable, "-c", script).stdout.split() == [STUDENT, "False"]
+    assert run(study, sys.executable, "-c", script, plan).stdout.split() == [STUDENT, "False"]
     assert files() == before

@@ -12,7 +12,7 @@ from ensemblab.plan.load import read_yaml
 from ensemblab.study import Study
 from ensemblab.tracking.store import open_store
 from ensemblab.tracking.sync import sync
-from studies import edit_params, make_study, run, tiny_params, write_npz
+from studies import as_checkout, edit_params, make_study, run, tiny_params, write_npz
 
 HEADS = ["1", "2", "4", "8"]
 STE_ARMS = ["dense", "dropout", "ste_dropout", "ste_dropconnect"]
@@ -185,7 +185,8 @@ def test_a_diverged_point_is_shown_and_stops_no_other_and_cached_runs_reach_mlfl
 
 
 def test_a_queued_experiment_runs_the_code_it_was_queued_with_and_reuses_the_teacher(copied):
-    source = copied.root / "pipeline/ensemblab/methods/ine.py"
+    source = as_checkout(copied) / "methods" / "ine.py"
+    run(copied, "git", "add", "--all")
     original = source.read_text()
     witness = "\nimport os, pathlib\npathlib.Path(os.environ['DVC_ROOT'], 'version').write_text({!r})\n"
     source.write_text(original + witness.format("as queued"))

@@ -191,11 +191,12 @@ def test_a_heat_map_is_drawn_and_values_stay_text_in_a_spreadsheet(study, tmp_pa
 
 @pytest.mark.parametrize("name", ["networks/new.py", "methods/new.py", "ensemblab.lock"])
 def test_a_point_has_the_source_as_it_was_when_the_sweep_began(study, tmp_path, name):
+    point = points(study, "ine.heads=1,2")[0]
     (study.root / "methods").mkdir(exist_ok=True)
     (study.root / name).write_text("untracked")
     snapshot = take_snapshot(study, tmp_path)
     (study.root / name).write_text("edited later")
-    with open_experiment(snapshot, points(study, "ine.heads=1,2")[0], tmp_path) as experiment:
+    with open_experiment(snapshot, point, tmp_path) as experiment:
         assert (experiment.pipeline.study.root / name).read_text() == "untracked"
 
 

@@ -28,7 +28,9 @@ def test_every_single_network_method_takes_the_same_number_of_optimiser_steps(co
     monkeypatch.setattr(optimizer, "sgd", lambda *_, **options: calls.append(options["lr"]))
     for job in plan.jobs:
         calls.clear()
-        assert train(study, plan, job).outcome.steps == len(calls)
+        steps = train(study, plan, job).outcome.steps
+        calls.pop()  # the step that counts FLOPs, and is undone
+        assert steps == len(calls)
         counted[job.name] = len(calls)
     for job in (job for job in plan.jobs if METHODS[job.method].compared):
         teacher = counted[job.teacher.run] if job.teacher else 0

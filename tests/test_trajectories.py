@@ -17,13 +17,11 @@ def runs(tmp_path_factory):
 @pytest.mark.parametrize("method", TRAINED)
 def test_a_method_follows_its_recorded_trajectory(runs, method):
     actual, expected = trajectory(runs[method]), recorded(method)
-    # If only this fails, the code changed and its numbers did not: say so with scripts/list_numerics.py.
-    revisions = actual.pop("revisions"), expected.pop("revisions")
     assert actual["rates"] == pytest.approx(expected["rates"], rel=1e-9)
-    # Another CPU's kernels round differently, by about a hundredth of this.
+    # Another CPU's kernels round differently, by a twentieth of this or less.
     assert actual["losses"] == pytest.approx(expected["losses"], rel=1e-4)
     assert actual["logits"] == pytest.approx(expected["logits"], abs=2e-4)
-    assert revisions[0] == revisions[1]
+    assert actual["revisions"] == expected["revisions"], "The numbers are the same: run scripts/list_numerics.py."
 
 
 @pytest.fixture(scope="module")

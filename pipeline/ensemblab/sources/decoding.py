@@ -27,7 +27,7 @@ TO_CONVERT = {".dcm"}  # these count as images all the same, so that nobody trai
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _ALPHA = ((EXTRASAMPLE.ASSOCALPHA,), (EXTRASAMPLE.UNASSALPHA,))
 
-Source = Path | IO[bytes]
+Encoded = Path | IO[bytes]
 T = TypeVar("T")
 
 
@@ -43,7 +43,7 @@ class Decoded:
 
 
 @contextmanager
-def opened(path: Source) -> Iterator[IO[bytes]]:
+def opened(path: Encoded) -> Iterator[IO[bytes]]:
     """Any failure in the block is a UserError that names the file."""
     name = path if isinstance(path, Path) else getattr(path, "name", "The image")
     try:
@@ -181,7 +181,7 @@ def _tiff(file: IO[bytes]) -> Decoded:
         return Decoded(content, page.imagelength, orientation, profile, page.parent.pages.is_multipage)
 
 
-def _why_unidentified(path: Source) -> str:
+def _why_unidentified(path: Encoded) -> str:
     if isinstance(path, Path) and not path.stat().st_size:
         return "the file is empty"
     if isinstance(path, Path) and path.suffix.lower() in TO_CONVERT:

@@ -14,7 +14,7 @@ from PIL import Image, ImageCms, ImageOps
 from ensemblab.config.pixels import Fit, Window
 from ensemblab.errors import UserError
 from ensemblab.sources.decoding import MAX_PIXELS as MAX_PIXELS
-from ensemblab.sources.decoding import READABLE, TO_CONVERT, Source, decode, opened, with_pillow
+from ensemblab.sources.decoding import READABLE, TO_CONVERT, Encoded, decode, opened, with_pillow
 from ensemblab.sources.levels import Levels
 from ensemblab.sources.listing import Flaw, Shape
 
@@ -63,7 +63,7 @@ def find_files(folder: Path) -> list[Path]:
 
 
 def load_image(
-    path: Source, shape: Shape, *, banner: int = 0, how: Fit = "crop", intensity: Window = None
+    path: Encoded, shape: Shape, *, banner: int = 0, how: Fit = "crop", intensity: Window = None
 ) -> NDArray[np.uint8]:
     """The picture, upright and in sRGB, fitted to `shape` (height, width, 1 or 3).
 
@@ -74,7 +74,7 @@ def load_image(
 
 
 def load_with_flaws(
-    path: Source, shape: Shape, banner: int, how: Fit, intensity: Window
+    path: Encoded, shape: Shape, banner: int, how: Fit, intensity: Window
 ) -> tuple[NDArray[np.uint8], list[Flaw]]:
     with opened(path) as file:
         # A JPEG decodes several times faster at a fraction of its size. Twice the target leaves resizing enough.
@@ -121,7 +121,7 @@ def is_blank(pixels: NDArray[np.uint8]) -> bool:
 
 
 @contextmanager
-def open_image(path: Source) -> Iterator[Image.Image]:
+def open_image(path: Encoded) -> Iterator[Image.Image]:
     """Read an image's header. Any failure, there or in the block's decoding, is a UserError that names the file."""
     with opened(path) as file, with_pillow(file, lambda image: image) as image:
         yield image

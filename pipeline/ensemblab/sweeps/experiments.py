@@ -26,7 +26,7 @@ RESULTS = ("dvc.lock", "reports")
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class FrozenStudy:
     """The study as it was when the sweep began. `prefix` is its folder within the git repository."""
 
     study: Study
@@ -45,7 +45,10 @@ class Snapshot:
         return f"{re.sub(r'[^A-Za-z0-9_.-]+|[.]{2,}', '_', words)[:60].strip('.-')}-{digest}"
 
 
-def take_snapshot(study: Study, scratch: Path) -> Snapshot:
+Snapshot = FrozenStudy  # its earlier name
+
+
+def take_snapshot(study: Study, scratch: Path) -> FrozenStudy:
     git = Git(study.root, {})
     try:
         baseline, git_folder = git("rev-parse", "--verify", "HEAD"), git("rev-parse", "--absolute-git-dir")
@@ -64,7 +67,7 @@ def take_snapshot(study: Study, scratch: Path) -> Snapshot:
     sharing, changed = installed_dvc(SLOWER).sharing_of(study)
     if changed:
         raise UserError(f"{changed[0]} has changed since `dvc add`, and a sweep would use the old one. Add it again.")
-    return Snapshot(study, git_folder, prefix, baseline, tree, source, files, sharing)
+    return FrozenStudy(study, git_folder, prefix, baseline, tree, source, files, sharing)
 
 
 def _is_copied(path: PurePosixPath) -> bool:
@@ -73,7 +76,7 @@ def _is_copied(path: PurePosixPath) -> bool:
     return settings or path.parts[0] in (*SOURCE, "dvc.lock", ".dvcignore")
 
 
-def edited_since(snapshot: Snapshot, scratch: Path) -> list[str]:
+def edited_since(snapshot: FrozenStudy, scratch: Path) -> list[str]:
     """The user's files that are no longer as the experiments have them."""
     git = Git(snapshot.study.root, {"GIT_INDEX_FILE": str(scratch / "index")})
     options = ("-z", "--name-only", "--relative", "--no-renames")
@@ -89,7 +92,7 @@ def warn_of_untracked_source(study: Study) -> None:
             warn(f"A queued experiment cannot see files that git does not track. In {study.root}, run: {add}")
 
 
-def check_own_data(snapshot: Snapshot, points: Sequence[Point]) -> None:
+def check_own_data(snapshot: FrozenStudy, points: Sequence[Point]) -> None:
     paths = {PurePosixPath(data.path): data.name for point in points for data in point.plan.datasets if data.path}
     for path, name in paths.items():
         in_dvc = any(PurePosixPath(f"{folder}.dvc") in snapshot.files for folder in (path, *path.parents))
@@ -121,7 +124,7 @@ class Experiment:
 
 
 @contextmanager
-def open_experiment(snapshot: Snapshot, point: Point, scratch: Path) -> Iterator[Experiment]:
+def open_experiment(snapshot: FrozenStudy, point: Point, scratch: Path) -> Iterator[Experiment]:
     """A point that ran before starts from its results, and DVC decides whether they still hold."""
     name, home = snapshot.name(point), snapshot.study
     top = scratch / name
@@ -149,7 +152,7 @@ def open_experiment(snapshot: Snapshot, point: Point, scratch: Path) -> Iterator
         shutil.rmtree(top, ignore_errors=True)
 
 
-def carry_report(snapshot: Snapshot, experiments: Sequence[str], files: Sequence[Path], scratch: Path) -> None:
+def carry_report(snapshot: FrozenStudy, experiments: Sequence[str], files: Sequence[Path], scratch: Path) -> None:
     """Where git tracks an earlier sweep's table, `dvc exp apply` would bring that back in place of these files."""
     root = snapshot.study.root
     tracked = [str(file) for file in files if PurePosixPath(file.relative_to(root)) in snapshot.files]

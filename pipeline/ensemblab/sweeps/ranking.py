@@ -33,8 +33,8 @@ class Tried:
 
 
 @dataclass(frozen=True)
-class Score:
-    """Means over the affected runs. `by_seed`, `by_arm` and `by_method` are of the accuracy, in percent."""
+class Means:
+    """Over the affected runs. `by_seed`, `by_arm` and `by_method` are of the accuracy, in percent."""
 
     by_seed: dict[int, float]
     by_arm: dict[tuple[str, str, str, str], Spread]  # data set, model, method and variant
@@ -50,7 +50,7 @@ class Score:
 @dataclass(frozen=True)
 class Standing:
     tried: Tried
-    score: Score | None
+    score: Means | None
     rank: int | None = None
 
     @property
@@ -59,7 +59,7 @@ class Standing:
         return "failed" if self.tried.error else "finished" if self.score else "diverged"
 
 
-Row = Standing  # its earlier name
+Row, Score = Standing, Means  # their earlier names
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ def _metrics(record: Record) -> dict[str, float]:
     return record.outcome.metrics if record.outcome else {}
 
 
-def _score(records: list[Record], split: str, tried: Tried) -> Score:
+def _score(records: list[Record], split: str, tried: Tried) -> Means:
     def accuracy(found: list[Record]) -> float:
         return fmean(_metrics(record)[f"{split}_accuracy"] for record in found)
 
@@ -142,7 +142,7 @@ def _score(records: list[Record], split: str, tried: Tried) -> Score:
         right = grouped(records, lambda run: (run.job.dataset, len(tried.right[run.job.name])))
         counts = [np.sum([tried.right[run.job.name] for run in runs], axis=0) for runs in right.values()]
         by_image = np.concatenate([100 * count / len(count) / len(records) for count in counts])
-    return Score(
+    return Means(
         by_seed=by_seed(records),
         by_arm={arm: Spread.of(list(by_seed(runs).values())) for arm, runs in arms.items()},
         nll=fmean(_metrics(record)[f"{split}_nll"] for record in records),

@@ -20,7 +20,7 @@ from ensemblab.runner.placement import Resources
 from ensemblab.study import Study
 from ensemblab.sweeps.experiments import (
     Experiment,
-    Snapshot,
+    FrozenStudy,
     carry_report,
     check_own_data,
     edited_since,
@@ -91,7 +91,7 @@ def _announce(points: list[Point]) -> None:
 
 
 def _run_points(
-    snapshot: Snapshot, points: list[Point], scratch: Path, asked: Resources, mirror: SweepMirror
+    snapshot: FrozenStudy, points: list[Point], scratch: Path, asked: Resources, mirror: SweepMirror
 ) -> list[Tried]:
     study = snapshot.study
     opened: dict[Course, tuple[Point, Experiment, ExitStack]] = {}
