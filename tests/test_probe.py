@@ -95,6 +95,14 @@ def test_a_joined_probe_is_judged_against_the_sections_plain_training_and_export
     np.testing.assert_allclose(logits.detach(), probe.array("test_logits"), atol=1e-2)
 
 
+def test_arms_that_join_transfer_have_its_plain_trainings_decay_and_schedule(tmp_path):
+    arms = {"ema": {}, "own": {"method": "ema", "weight_decay": 0.1, "schedule": "cosine"}}
+    settings, study = params(write_npz(tmp_path / "toy.npz"), arms), Study.at(tmp_path / "study")
+    recipes = {job.arm or job.method: job.recipe for job in make_plan(parse_params(settings, study), study).jobs}
+    assert recipes["ema"] == recipes["l2"].model_copy(update={"schedule": "step"})
+    assert (recipes["own"].weight_decay, recipes["own"].schedule) == (0.1, "cosine")
+
+
 def test_arms_that_join_ine_have_its_baselines_and_its_one_deep_ensemble(tmp_path):
     settings, study = params(write_npz(tmp_path / "toy.npz"), joins="ine", skip=["fge"]), Study.at(tmp_path / "study")
     settings["compare"]["students"] = [{"name": "again", "method": "ine_plus"}]

@@ -14,6 +14,7 @@ from ensemblab.report.notes import Caveats
 from ensemblab.report.tables.classes import export_table
 from ensemblab.report.tables.differences import conclusion_table, difference_tables
 from ensemblab.report.tables.formats import as_csv, as_markdown
+from ensemblab.report.tables.summary import summary_table
 from ensemblab.results.folder import read_run, write_run
 from ensemblab.study import Study
 from synthetic import finished_study, params, rewrite
@@ -42,6 +43,18 @@ def contest(folder, sgd, swa, raw=TWO_ARMS, **options):
         for seed, wrong in enumerate(seeds, 1):
             answering(study, f"toy/cnn/{arm}/seed{seed}", wrong_on(wrong))
     return analyse(study, plan)
+
+
+@pytest.mark.parametrize("epochs", [4, 8])
+def test_an_arm_with_more_epochs_is_named_in_the_headline_and_is_not_bold(tmp_path, epochs):
+    arms = {"plain": {"epochs": 4}, "ema": {"epochs": epochs}, "swa": {"epochs": 4}}
+    study, plan = finished_study(tmp_path, params(seeds=[1], ine={}, compare=GRID | {"arms": arms}), images=240)
+    for arm, wrong in (("plain", 60), ("swa", 30), ("ema", 0)):
+        answering(study, f"toy/cnn/{arm}/seed1", wrong_on(slice(wrong)))
+    findings = analyse(study, plan)
+    assert ("not equal: EMA had 8 epochs" in answer(findings).headline) == (epochs == 8)
+    bold = [row.entries[0].text for row in summary_table(findings).rows if row.entries[1].bold]
+    assert bold == ["SWA" if epochs == 8 else "EMA"]
 
 
 def test_every_arm_meets_plain_training_and_its_papers_baselines(tmp_path):

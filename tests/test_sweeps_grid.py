@@ -136,6 +136,28 @@ def test_a_lead_must_hold_over_the_seeds_and_over_the_images(study, seeds, lead,
     assert ("cannot tell the best point" not in describe(ranking)) == certain
 
 
+@pytest.mark.parametrize(("score", "winner", "value"), [("accuracy", 0, 90.0), ("balanced_accuracy", 1, 850 / 9)])
+def test_points_are_ranked_by_the_studys_score(study, score, winner, value):
+    edit_params(study, score=score)
+    labels, found = np.repeat([0, 2], [90, 10]), []
+    answers = [labels == 0, np.arange(100) >= 10]  # the commonest class always, or 80 of it and all of the other
+    for point, right, nll in zip(points(study, "ine.heads=1,2"), answers, (1.0, 2.0), strict=True):
+        names = [job.name for job in point.plan.jobs]
+        each = tried(point, lambda job, nll=nll: scores(90.0, nll))
+        found.append(replace(each, right=dict.fromkeys(names, right), labels=dict.fromkeys(names, labels)))
+    ranking = rank(found)
+    assert ranking.winner.tried is found[winner]
+    assert ranking.winner.score.accuracy.mean == pytest.approx(value)
+    assert f"Validation {score.replace('_', ' ')} (%)" in describe(ranking)
+
+
+@pytest.mark.parametrize(("ranges", "overruled"), [({}, True), ({"all": {"strength": "pinned"}}, False)])
+def test_the_table_says_when_tuning_may_replace_a_swept_value(study, ranges, overruled):
+    edit_params(study, tuning={"trials": 2, "ranges": ranges})
+    ranking = rank([tried(point, lambda job: scores()) for point in points(study, "ine.strength=0.1,1.0")])
+    assert ("Tuning chooses strength" in describe(ranking)) == overruled
+
+
 def test_two_seeds_with_one_small_gap_are_not_certain_from_their_records_alone(study):
     edit_params(study, seeds=[1, 2])
     one, two = points(study, "ine.heads=1,2")

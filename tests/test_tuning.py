@@ -103,6 +103,13 @@ def test_what_defines_a_variant_is_not_tuned_away(plan_of):
     assert {job.settings["strength"] for job in search_of(plan, "ine-weak").trials} == {0.1}
 
 
+def test_what_tells_two_arms_of_one_method_apart_is_not_tuned_away(plan_of):
+    arms = {"few": {"method": "snapshot", "members": 2}, "snapshot": {}, "soup": {"members": 2}}
+    plan = plan_of(tuning={"trials": 3}, compare={"datasets": ["toy"], "models": ["cnn"], "arms": arms})
+    tried = {arm: {job.settings["members"] for job in search_of(plan, arm).trials} for arm in arms}
+    assert tried == {"few": {2}, "snapshot": {4}, "soup": {2, 3, 6}}
+
+
 def test_whole_number_ranges_give_each_number_an_equal_stretch():
     assert [Range(1, 4).at(share / 8) for share in range(8)] == [1, 1, 2, 2, 3, 3, 4, 4]
 

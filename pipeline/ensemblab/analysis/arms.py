@@ -88,6 +88,14 @@ def by_setting(arms: Iterable[Arm]) -> dict[Setting, list[Arm]]:
     return grouped(arms, lambda arm: arm.setting)
 
 
+def off_budget(arms: Sequence[Arm]) -> list[tuple[Arm, Arm]]:
+    """Each arm that was given other epochs than its plain training, with that. A cheap reference is labelled so."""
+    equals = [arm for arm in arms if arm.results and arm.per_seed and arm.info.budgeted]
+    plain = {(arm.setting, arm.info.family): arm for arm in equals if arm.info.plain}
+    pairs = [(arm, plain.get((arm.setting, arm.info.family), arm)) for arm in equals]
+    return [(arm, base) for arm, base in pairs if arm.results[0].epochs != base.results[0].epochs]
+
+
 def gather_arms(plan: Plan, results: Sequence[Result]) -> list[Arm]:
     labels = {arm: _label(plan, found) for arm, found in grouped(results, lambda result: result.arm).items()}
     arms = []

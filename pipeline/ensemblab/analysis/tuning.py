@@ -39,6 +39,10 @@ class TunedArm:
         return [job.recipe.lr for job in self.search.trials]
 
     @property
+    def flops(self) -> int:
+        return self.tuned.teacher_flops + sum(trial.flops for trial in self.tuned.trials)
+
+    @property
     def values(self) -> dict[str, JsonValue]:
         return self.search.points[self.tuned.winner]
 

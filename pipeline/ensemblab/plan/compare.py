@@ -14,6 +14,7 @@ from ensemblab.config.specs import OWN, Teacher
 from ensemblab.errors import UserError
 from ensemblab.methods import built_in, load
 from ensemblab.methods.sgd import Plain, Sgd
+from ensemblab.methods.transfer import L2
 from ensemblab.plan.arms import ArmPlan, too_short
 from ensemblab.plan.cell import Cell, narrow, overlay, resolve, teacher_epochs
 from ensemblab.plan.declarations import mistakes
@@ -163,7 +164,7 @@ def arms(params: Params, study: Study) -> Iterator[ArmPlan]:
             baselines = tuple(dict.fromkeys(ids[name] for name in named if name != each.name))
             baselines += tuple(info.id for info in joined if info.plain or info.id in wanted)
             info = MethodInfo(ids[each.name], each.label, family, baselines=baselines, plain=each.name == plain)
-            arm = _arm(each, cell, params, info)
+            arm = replace(_arm(each, cell, params, info), pinned=_distinctive(each, contenders))
             if isinstance(each.entry, StudentEntry):
                 budget, tutor = arm.recipe.epochs, _teacher(each, params, study)
                 switch = teacher_epochs(each.entry.alpha, budget)
@@ -199,6 +200,12 @@ def _id(name: str, params: Params) -> str:
     return f"compare-{name}" if name in wanted_methods(params) else name
 
 
+def _distinctive(each: Contender, contenders: list[Contender]) -> frozenset[str]:
+    """The settings in which the arms of its method differ. Tuning those would make one arm of them all."""
+    kin = [other.settings for other in contenders if other.code == each.code]
+    return frozenset(name for name, value in each.settings if any(getattr(other, name) != value for other in kin))
+
+
 def _named(contender: Contender) -> ArmEntry:
     return contender.entry.model_copy(update={"method": contender.method_name})
 
@@ -207,8 +214,19 @@ def _lasting(arm: ArmPlan, epochs: int) -> ArmPlan:
     return replace(arm, recipe=arm.recipe.model_copy(update={"epochs": epochs}))
 
 
+def _baselines_recipe(method: type[Method], cell: Cell, params: Params) -> dict[str, object]:
+    """Where the joined section's plain training departs from the model's recipe, so do the arms judged against it."""
+    if params.compare.joins != "transfer":
+        return {}
+    follows = (
+        cell.settings.schedule == "auto" and not method.starts_from and method.auto_schedule == Plain.auto_schedule
+    )
+    return {"weight_decay": cell.transfer.weight_decay} | ({"schedule": L2.auto_schedule} if follows else {})
+
+
 def _arm(each: Contender, cell: Cell, params: Params, info: MethodInfo) -> ArmPlan:
-    recipe = overlay(narrow(cell.settings, Recipe, **each.method.recipe_defaults), each.entry)
+    defaults = {**_baselines_recipe(each.method, cell, params), **each.method.recipe_defaults}
+    recipe = overlay(narrow(cell.settings, Recipe, **defaults), each.entry)
     arm = ArmPlan(
         info=replace(info, stage="train", code=each.code, budgeted=each.method.budgeted),
         identity={"method": each.method_name, "arm": each.name},

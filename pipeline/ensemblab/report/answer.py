@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ensemblab.analysis.arms import by_setting, grouped
+from ensemblab.analysis.arms import by_setting, grouped, off_budget
 from ensemblab.analysis.comparisons import Comparison, is_plain_training
 from ensemblab.analysis.findings import Findings
 from ensemblab.analysis.statistics import BETTER, UNCLEAR, UNTESTED, WORSE
@@ -45,7 +45,7 @@ def answer(findings: Findings) -> Answer:
     if findings.diverged and not comparisons:
         lead = ["Nothing can be compared."]
     return Answer(
-        " ".join([*lead, *_diverged(findings)]),
+        " ".join([*lead, *_unequal(findings), *_diverged(findings)]),
         [_point(found) for found in evidence],
         [" ".join(sentences) for sentences in paragraphs if sentences],
         list(advise(findings)),
@@ -71,6 +71,15 @@ def headline(comparisons: Sequence[Comparison], plan: Plan) -> str:
         lead = f"No method is shown to beat {targets}"
     count = counted(len(comparisons), "comparison")
     return f"{lead}. Of {count} of test {SCORES[plan.score]} over {len(plan.seeds)} seeds, {_tally(comparisons)}."
+
+
+def _unequal(findings: Findings) -> Iterator[str]:
+    clauses = dict.fromkeys(
+        f"{arm.label} had {counted(arm.results[0].epochs, 'epoch')} to {spoken(base)}'s {base.results[0].epochs:,}"
+        for arm, base in off_budget(findings.arms)
+    )
+    if clauses:
+        yield f"The budgets are not equal: {joined(clauses)}."
 
 
 def _diverged(findings: Findings) -> Iterator[str]:

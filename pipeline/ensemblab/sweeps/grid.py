@@ -116,6 +116,21 @@ def why_incomparable(points: Sequence[Point]) -> str | None:
     return None
 
 
+def why_overruled(points: Sequence[Point]) -> str | None:
+    """That tuning chooses a setting that the points differ in, so that a point's runs need not have its value."""
+    first: dict[tuple[str, str], set[str]] = {}
+    for search in (search for point in points for search in point.plan.searches if len(search.trials) > 1):
+        for name in search.space:
+            first.setdefault((search.arm, name), set()).add(as_text(search.points[0][name]))
+    if not (names := list(dict.fromkeys(name for (_, name), values in first.items() if len(values) > 1))):
+        return None
+    pins = ", ".join(f"{name}: pinned" for name in names)
+    return (
+        f"Tuning chooses {' and '.join(names)}, so a swept value is only its first trial, and the runs may have "
+        f"another. To keep it, set tuning.ranges.all to {{{pins}}}."
+    )
+
+
 def _matters(key: str, points: Sequence[Point]) -> bool:
     lines: dict[tuple[str, ...], list[Point]] = {}
     for point in points:

@@ -21,7 +21,8 @@ NO_VALIDATION = "there is no validation data, and test data must not choose. Set
 class Tried:
     """A point that has been run. `records` are its finished runs, by name, and `error` says why it failed.
 
-    `right` says which validation images each run got right, and `runs` has the lines of the point's runs.csv.
+    `right` says which validation images each run got right, and `labels` their classes. `runs` has the lines of
+    the point's runs.csv.
     """
 
     point: Point
@@ -30,6 +31,7 @@ class Tried:
     error: str | None = None
     right: dict[str, NDArray[np.bool_]] = field(default_factory=dict, compare=False)
     runs: list[dict[str, str]] = field(default_factory=list)
+    labels: dict[str, NDArray[np.int64]] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class Ranking:
     rows: list[Standing]
     split: str
     refusal: str | None
+    metric: str = "accuracy"
 
     @property
     def best_first(self) -> list[Standing]:
@@ -101,7 +104,7 @@ class Ranking:
 
 
 def rank(points: Sequence[Tried]) -> Ranking:
-    """By mean validation accuracy over the runs that the swept keys affect. Lower validation NLL breaks a tie."""
+    """By the mean of the study's validation score over the runs that the swept keys affect. Lower NLL breaks a tie."""
     grid = [tried.point for tried in points]
     affected = affected_jobs(grid)
     records = [[] if tried.error else _among(tried, affected) for tried in points]
@@ -109,12 +112,15 @@ def rank(points: Sequence[Tried]) -> Ranking:
     validated = all("val_accuracy" in _metrics(record) for found in records for record in found)
     refusal = why_incomparable(grid) if validated else NO_VALIDATION
     split = "val" if validated else "test"
-    scores = [_score(found, split, tried) if found else None for found, tried in zip(records, points, strict=True)]
+    metric = grid[0].plan.score if validated else "accuracy"
+    scores = [
+        _score(found, split, metric, tried) if found else None for found, tried in zip(records, points, strict=True)
+    ]
     # Rounded, so that equal counts of right answers tie however they are spread over the runs.
     keys = {index: (-round(s.accuracy.mean, 9), s.nll) for index, s in enumerate(scores) if s and not refusal}
     ranks = {index: place for place, index in enumerate(sorted(keys, key=keys.__getitem__), 1)}
     return Ranking(
-        [Standing(tried, scores[index], ranks.get(index)) for index, tried in enumerate(points)], split, refusal
+        [Standing(tried, scores[index], ranks.get(index)) for index, tried in enumerate(points)], split, refusal, metric
     )
 
 
@@ -126,8 +132,19 @@ def _metrics(record: Record) -> dict[str, float]:
     return record.outcome.metrics if record.outcome else {}
 
 
-def _score(records: list[Record], split: str, tried: Tried) -> Means:
+def _shares(tried: Tried, run: Record, metric: str) -> NDArray[np.float64]:
+    """What each validation image adds to the run's score."""
+    right = tried.right[run.job.name]
+    if metric == "accuracy":
+        return np.where(right, 100 / len(right), 0.0)
+    counts = np.bincount(labels := tried.labels[run.job.name])
+    return np.where(right, 100 / counts[labels] / np.count_nonzero(counts), 0.0)
+
+
+def _score(records: list[Record], split: str, metric: str, tried: Tried) -> Means:
     def accuracy(found: list[Record]) -> float:
+        if metric != "accuracy":
+            return fmean(_shares(tried, record, metric).sum() for record in found)
         return fmean(_metrics(record)[f"{split}_accuracy"] for record in found)
 
     def by_seed(found: list[Record]) -> dict[int, float]:
@@ -140,8 +157,8 @@ def _score(records: list[Record], split: str, tried: Tried) -> Means:
     by_image = None
     if tried.right and split == "val":
         right = grouped(records, lambda run: (run.job.dataset, len(tried.right[run.job.name])))
-        counts = [np.sum([tried.right[run.job.name] for run in runs], axis=0) for runs in right.values()]
-        by_image = np.concatenate([100 * count / len(count) / len(records) for count in counts])
+        sums = [np.sum([_shares(tried, run, metric) for run in runs], axis=0) for runs in right.values()]
+        by_image = np.concatenate(sums) / len(records)
     return Means(
         by_seed=by_seed(records),
         by_arm={arm: Spread.of(list(by_seed(runs).values())) for arm, runs in arms.items()},

@@ -14,6 +14,8 @@ from ensemblab.report.escape import one_line, spreadsheet
 from ensemblab.report.figures import canvas
 from ensemblab.report.tables import model
 from ensemblab.report.tables.formats import write_table
+from ensemblab.report.wording import SCORES
+from ensemblab.sweeps.grid import why_overruled
 from ensemblab.sweeps.ranking import Ranking, Standing
 
 SPLITS = {"val": "Validation", "test": "Test"}
@@ -68,7 +70,7 @@ def _label(method: str, variant: str) -> str:
 def _table(ranking: Ranking) -> model.Table:
     first, split = ranking.rows[0].tried.point, SPLITS[ranking.split]
     columns = [model.Column("Rank"), *(model.Column(key, numeric=False) for key in first.settings)]
-    columns += [model.Column(f"{split} accuracy (%)"), model.Column(f"{split} NLL")]
+    columns += [model.Column(f"{split} {SCORES[ranking.metric]} (%)"), model.Column(f"{split} NLL")]
     scores = [row.score for row in ranking.rows if row.score]
     methods = {method: _label(*method) for score in scores for method in score.by_method}
     columns += [model.Column(f"{label} (%)") for label in methods.values()]
@@ -79,6 +81,7 @@ def _table(ranking: Ranking) -> model.Table:
         caption += model.over_seeds(scores[0].accuracy.n) if len({s.accuracy.n for s in scores}) == 1 else ""
     notes = [
         f"Not ranked: {ranking.refusal}." if ranking.refusal else ranking.caution,
+        why_overruled([row.tried.point for row in ranking.rows]),
         "A quick trial, with few epochs and images."
         if any(row.tried.point.plan.trial for row in ranking.rows)
         else None,
@@ -136,7 +139,7 @@ def _lines(ranking: Ranking, key: str) -> Figure:
         ticks = [canvas.fitted(value, 14) + f"\n{statuses[value]}" * (scores[value] is None) for value in values]
         axes.set_xticks(range(len(values)), ticks, rotation=90 if len(values) > 8 else 0)
         axes.set(title=canvas.fitted(f"{network} on {dataset}", 42), xlabel=key, xlim=(-0.4, len(values) - 0.6))
-        axes.set_ylabel(f"{SPLITS[ranking.split]} accuracy (%)")
+        axes.set_ylabel(f"{SPLITS[ranking.split]} {SCORES[ranking.metric]} (%)")
     canvas.legend(figure)
     return figure
 
@@ -162,5 +165,5 @@ def _heat_maps(ranking: Ranking, keys: list[str]) -> Figure:
         axes.set_yticks(range(len(ys)), [canvas.fitted(value, 14) for value in ys])
         axes.set(title=canvas.fitted(title, 42), xlabel=across, ylabel=down)
         axes.grid(False)
-    figure.colorbar(image, ax=panels, label=f"{SPLITS[ranking.split]} accuracy (%)")
+    figure.colorbar(image, ax=panels, label=f"{SPLITS[ranking.split]} {SCORES[ranking.metric]} (%)")
     return figure

@@ -27,7 +27,7 @@ from ensemblab.sweeps.experiments import (
     open_experiment,
     take_snapshot,
 )
-from ensemblab.sweeps.grid import Point, affected_jobs, make_points, parse_axes, why_incomparable
+from ensemblab.sweeps.grid import Point, affected_jobs, make_points, parse_axes, why_incomparable, why_overruled
 from ensemblab.sweeps.ranking import NO_VALIDATION, Ranking, Tried, rank
 from ensemblab.tracking.follower import following
 from ensemblab.tracking.points import RankedPoint
@@ -83,6 +83,8 @@ def _announce(points: list[Point]) -> None:
     print(
         f"{len(points)} points, which differ in: {', '.join(dict.fromkeys(job.arm or job.method for job in affected))}"
     )
+    if overruled := why_overruled(points):
+        warn(overruled)
     used = {job.dataset for job in affected}
     if any(data.name in used and not data.validation for point in points for data in point.plan.datasets):
         warn(f"The points will not be ranked if {NO_VALIDATION}.")
@@ -133,8 +135,9 @@ def _conclude(point: Point, experiment: Experiment, course: Course) -> Tried:
     try:
         study = experiment.pipeline.study
         runs = {job.name: read_run(study.run(job.name)) for job in point.plan.jobs}
+        labels = {name: found for name, run in runs.items() if (found := run.array("val_labels")) is not None}
         right = {
-            name: logits.argmax(1) == run.array("val_labels")
+            name: logits.argmax(1) == labels[name]
             for name, run in runs.items()
             if (logits := run.array("val_logits")) is not None
         }
@@ -143,14 +146,18 @@ def _conclude(point: Point, experiment: Experiment, course: Course) -> Tried:
         experiment.save(f"ensemblab sweep {point.label}")
     except UserError as error:
         return Tried(point, experiment.name, error=str(error))
-    return Tried(point, experiment.name, {name: run.record for name, run in runs.items()}, right=right, runs=lines)
+    records = {name: run.record for name, run in runs.items()}
+    return Tried(point, experiment.name, records, right=right, runs=lines, labels=labels)
 
 
 def _members(ranking: Ranking) -> Iterator[RankedPoint]:
     for row in ranking.rows:
         tried, metrics = row.tried, {}
         if row.score:
-            metrics = {f"{ranking.split}_accuracy": row.score.accuracy.mean, f"{ranking.split}_nll": row.score.nll}
+            metrics = {
+                f"{ranking.split}_{ranking.metric}": row.score.accuracy.mean,
+                f"{ranking.split}_nll": row.score.nll,
+            }
         uids = [record.uid for record in tried.records.values()]
         yield RankedPoint(
             tried.experiment, tried.point.label, tried.point.settings, metrics, row.rank, uids, bool(tried.error)

@@ -18,7 +18,8 @@ def choose(study: Study, plan: Plan, search: Search) -> Tuned:
 
     def rank(index: int) -> tuple[float, float]:
         trial = trials[index]
-        return (math.inf, math.inf) if trial.nll is None else (-getattr(trial, plan.score), trial.nll)
+        # Rounded, so that equal balanced accuracies tie however their sums were ordered.
+        return (math.inf, math.inf) if trial.nll is None else (-round(getattr(trial, plan.score), 9), trial.nll)
 
     teacher = search.trials[0].teacher
     return Tuned(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
-from ensemblab.analysis.arms import Arm, by_setting, grouped
+from ensemblab.analysis.arms import Arm, by_setting, grouped, off_budget
 from ensemblab.analysis.statistics import Spread
 
 Value = float | str | None
@@ -102,7 +102,16 @@ def metric_entry(arm: Arm, metric: str, digits: int, best: int = 0) -> Entry:
 
 
 def embolden(rows: Sequence[TableRow]) -> list[TableRow]:
-    """Bold the best entries of each column, where there is a contest. Those that read alike tie."""
+    """Bold the best entries of each column, where there is a contest. Those that read alike tie.
+
+    An arm with more epochs than plain training does not compete.
+    """
+    arms = list(dict.fromkeys(arm for row in rows for entry in row.entries for arm in entry.arms))
+    dearer = {arm for arm, plain in off_budget(arms) if arm.results[0].epochs > plain.results[0].epochs}
+    rows = [
+        replace(row, entries=[replace(e, rank=None) if dearer.intersection(e.arms) else e for e in row.entries])
+        for row in rows
+    ]
     columns = zip(*(row.entries for row in rows), strict=True)
     ranks = [[entry.rank for entry in column if entry.rank is not None] for column in columns]
     return [

@@ -60,8 +60,8 @@ def with_prefix(count: float) -> str:
 
 
 def _tuning_entry(arm: Arm, findings: Findings) -> Entry:
-    searches = [each.tuned for each in findings.tuning if each.arm is arm]
-    count = float(sum(tuned.teacher_flops + sum(trial.flops for trial in tuned.trials) for tuned in searches))
+    """One fold's, like the costs beside it."""
+    count = sum(each.flops for each in findings.tuning if each.arm is arm) / (findings.plan.folds or 1)
     return Entry(with_prefix(count), {"": count}, (arm,)) if count else BLANK
 
 

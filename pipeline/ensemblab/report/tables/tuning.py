@@ -30,6 +30,6 @@ def _entries(each: TunedArm, score: str) -> list[Entry]:
         words(", ".join(f"{name} {each.values[name]}" for name in each.search.space)),
         *(Entry("diverged", {"": None}) if value is None else number(value, ".2f") for value in (written, best)),
         number(len(trials), ","),
-        number((sum(trial.flops for trial in trials) + each.tuned.teacher_flops) / 1e12, ",.3f"),
+        number(each.flops / 1e12, ",.3f"),
         words(joined(each.edges) if each.edges else ""),
     ]
