@@ -17,7 +17,7 @@ from jobs import train_all
 from studies import REPOSITORY, as_yaml, edit_params, make_study, run, tiny_params, write_npz
 
 OFF = {"ENSEMBLAB_MIRROR": "off"}
-LAST = {"evaluate", "report"}
+FIRST, LAST = {"plan", "choose"}, {"evaluate", "report"}
 
 
 def params(data):
@@ -89,7 +89,7 @@ def test_another_run_from_scratch_gives_identical_logits_and_tables(original, tm
 
 def test_changing_the_heads_reruns_only_ine_and_the_report(study):
     edit_params(study, ine__heads=4)
-    assert repro(study) == {"plan", "ine@toy-cnn-plain-1", *LAST}
+    assert repro(study) == {*FIRST, "ine@toy-cnn-plain-1", *LAST}
     changes = json.loads(run(study, "dvc", "metrics", "diff", "--json").stdout)
     assert set(changes) == {"reports/metrics/toy/cnn/ine.json"}
 
@@ -97,10 +97,10 @@ def test_changing_the_heads_reruns_only_ine_and_the_report(study):
 def test_adding_a_seed_trains_only_that_seed_and_removing_one_trains_nothing(study):
     edit_params(study, seeds=[1, 7])
     ran, plan = repro(study), read_plan(study)
-    assert ran == {"plan", "teacher@toy-cnn-7", *LAST} | {j.stage for j in plan.jobs + plan.skipped if j.seed == 7}
+    assert ran == {*FIRST, "teacher@toy-cnn-7", *LAST} | {j.stage for j in plan.jobs + plan.skipped if j.seed == 7}
     assert {row["seed"] for row in rows(study)} == {"1", "7", ""}
     edit_params(study, seeds=[7])
-    assert repro(study) == {"plan", *LAST}
+    assert repro(study) == FIRST | LAST
     assert {row["seed"] for row in rows(study)} == {"7"}
     assert "±" not in (study.reports / "tables" / "accuracy.md").read_text().split("| SGD")[1].splitlines()[0]
 
@@ -121,7 +121,7 @@ def test_the_manuals_method_runs_as_printed_in_a_study_whose_sections_it_replace
     (study.methods / "mine.py").write_text(code.replace("self.settings.amount", "self.settings.amount / 2"))
     refused = run(study, "dvc", "repro", "--force", "--single-item", "train@fashion-cnn-mine-1", check=False, **OFF)
     assert "its code has changed since the plan was made" in refused.stdout
-    assert repro(study) == {"plan", "train@fashion-cnn-mine-1", *LAST}
+    assert repro(study) == {*FIRST, "train@fashion-cnn-mine-1", *LAST}
 
 
 def test_an_experiment_adds_a_section_in_its_own_copy(study):

@@ -97,7 +97,8 @@ def test_a_study_of_all_families_gets_every_table_and_figure_in_every_format(stu
     figures = "training ste_training transfer_training kl heads switch ste_activations maps.toy.cnn forest "
     figures += "reliability confusion.toy mistakes.toy"
     assert set(contents(study)) == {
-        *("index.html", "runs.csv", "summary.json", "curves/accuracy.csv", "curves/kl.csv", "curves/template.json"),
+        *("index.html", "runs.csv", "tuning.csv", "summary.json"),
+        *("curves/accuracy.csv", "curves/kl.csv", "curves/template.json"),
         *(f"tables/{name}.{kind}" for name in tables.split() for kind in ("md", "tex", "tabular.tex", "csv")),
         *(f"metrics/{arm.name}.json" for arm in analyse(*finished).arms),
         *(f"figures/{name}.{kind}" for name in figures.split() for kind in ("png", "pdf")),
@@ -169,7 +170,7 @@ def test_the_page_needs_nothing_else_and_its_cells_lead_to_their_runs(study):
     links = {attributes["href"] for tag, attributes in page.tags if tag == "a"}
     assert "#runs/toy/cnn/ine_plus_plus-m1" in links
     assert {link for link in links if link.startswith("#")} <= targets
-    shown = {name for name in contents(study) if not name.startswith(("curves", "metrics", "index"))}
+    shown = {name for name in contents(study) if not name.startswith(("curves", "metrics", "index", "tuning"))}
     assert {link for link in links if not link.startswith("#")} == shown
     assert set(pd.read_csv(study.reports / "runs.csv").run) <= set(page.cells)
 

@@ -47,7 +47,7 @@ def contest(folder, sgd, swa, raw=TWO_ARMS, **options):
 
 @pytest.mark.parametrize("epochs", [4, 8])
 def test_an_arm_with_more_epochs_is_named_in_the_headline_and_is_not_bold(tmp_path, epochs):
-    arms = {"plain": {"epochs": 4}, "ema": {"epochs": epochs}, "swa": {"epochs": 4}}
+    arms = {"plain": {"epochs": 4}, "ema": {"epochs": epochs}, "swa": {"epochs": 4, "start": 3}}
     study, plan = finished_study(tmp_path, params(seeds=[1], ine={}, compare=GRID | {"arms": arms}), images=240)
     for arm, wrong in (("plain", 60), ("swa", 30), ("ema", 0)):
         answering(study, f"toy/cnn/{arm}/seed1", wrong_on(slice(wrong)))

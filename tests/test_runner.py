@@ -23,7 +23,7 @@ from ensemblab.runner.placement import Placement, Resources
 from ensemblab.runner.run import raise_failures, run_stages
 from ensemblab.runner.worker import Launcher, Order
 from ensemblab.study import Study
-from studies import as_yaml, environment, make_study, run
+from studies import REPOSITORY, as_yaml, environment, make_study, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:_NoneStep.value:DeprecationWarning")  # from within DVC
 
@@ -151,7 +151,9 @@ json.dump({**found, "threads": torch.get_num_threads(), **os.environ}, open(sys.
     marker = "pipeline/ensemblab/marker.py"
     stages = stage("first", "python -m stages.train first") | stage("second", "python -m stages.train second", "edit")
     stages |= stage("edit", f"echo 'VALUE = \"edited\"' > {marker}; touch edit", "first")
-    study = stub_study(tmp_path, stages, **{"stages/train.py": probe, marker: "VALUE = 1"})
+    study = stub_study(tmp_path, stages, **{"stages/train.py": probe})
+    shutil.copytree(REPOSITORY / "pipeline", study.root / "pipeline")  # as in a checkout
+    (study.root / marker).write_text("VALUE = 1")
     monkeypatch.setenv("MKL_NUM_THREADS", "1")  # as on a worker that Dask's nanny started
     raise_failures(run_stages(study, Resources(jobs=1, threads=2)))
     first, second = (json.loads((study.root / name).read_text()) for name in ("first", "second"))

@@ -5,6 +5,7 @@ from importlib import import_module, metadata
 
 import pytest
 
+from ensemblab.config.specs import Plan
 from ensemblab.errors import UserError
 from ensemblab.runner.cluster import open_pool
 from ensemblab.runner.display import open_display
@@ -52,7 +53,8 @@ def test_a_sweeps_points_share_their_work_and_become_experiments(tmp_path, monke
     run(study, "dvc", "add", "input")
     later_dvc(monkeypatch)
     snapshot = take_snapshot(study, tmp_path)
-    one, two = (open_experiment(snapshot, Point({"x": x}, f"x: {x}\n", None), tmp_path) for x in "23")
+    plan = Plan(title="", seeds=[1], trial=None, methods=[], labels={}, datasets=[], jobs=[], skipped=[])
+    one, two = (open_experiment(snapshot, Point({"x": x}, f"x: {x}\n", plan), tmp_path) for x in "23")
     with one as first, two as second, stop_requests() as stop, open_display(study) as display:
         with open_pool(study, Resources(jobs=2), print) as pool:
             Driver(pool, display, stop).run(iter([Course(first.pipeline), Course(second.pipeline)]), lambda _: None)

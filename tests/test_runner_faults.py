@@ -80,7 +80,7 @@ def test_the_manuals_slurm_script_outlives_an_allocation(tmp_path):
     mocks = {
         "hostname": "echo 127.0.0.1",
         "sbatch": SBATCH,
-        "scancel": "kill -TERM -$(cat allocation)",
+        "scancel": "kill -KILL -$(cat allocation)",  # as Slurm does in the end
         "ensemblab": f'exec python -c {shlex.quote(driver)} "$@"',
     }
     for name, text in mocks.items():

@@ -57,8 +57,9 @@ def test_check_refuses_a_path_in_or_round_an_output_and_no_other(tmp_path, path)
 def test_every_output_in_dvc_yaml_is_guarded(tmp_path):
     (tmp_path / "data" / "${key}").mkdir(parents=True)
     stages = [stage.get("do", stage) for stage in read_yaml(REPOSITORY / "dvc.yaml")["stages"].values()]
-    outs = [out if isinstance(out, str) else next(iter(out)) for stage in stages for out in stage["outs"]]
-    assert [out for out in outs if not StageFolders(Study.at(tmp_path)).holding(tmp_path / out)] == []
+    outs = [out if isinstance(out, str) else next(iter(out)) for stage in stages for out in stage.get("outs", ())]
+    unguarded = [out for out in outs if not StageFolders(Study.at(tmp_path)).holding(tmp_path / out)]
+    assert unguarded == ["stages/grids.json"]  # a file, which DVC keeps
 
 
 @pytest.mark.parametrize(("inside", "way"), [("plan/photos", "direct"), ("links/toy/photos", "csv")])

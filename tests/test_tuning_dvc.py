@@ -22,6 +22,7 @@ def test_tuning_needs_one_edit_and_reuses_its_trials(tmp_path):
     tuning = {"plain/trial1", "plain-teacher3.teacher/trial0", "ine/trial1"}
     assert trained_by(study, "dvc", "repro") == {*tuning, "plain/seed1", "plain-teacher3/seed1", "ine/seed1"}
     assert run(study, "ensemblab", "check").stdout.count("Stale: 0 jobs") == 2
+    assert 'href="tuning.csv"' in (study.reports / "index.html").read_text()
 
     # The new trial loses, so the teacher, its student's trial and every job stand.
     edit_params(study, tuning__trials=2, tuning__ranges__ine={"lr": "pinned", "strength": [1.0]})

@@ -32,7 +32,7 @@ class Survey:
     side: int
     channels: int
     settings: dict[str, str] = field(default_factory=dict)
-    sides: tuple[int, int] = (0, 0)  # the height and width of an array's images
+    sides: tuple[int, int] = field(default=(0, 0), compare=False)  # the height and width of an array's images
     val_images: int = field(default=0, compare=False)  # of the source's own splits, as is `test_images`
     test_images: int = field(default=0, compare=False)
     uneven: bool = field(default=False, compare=False)

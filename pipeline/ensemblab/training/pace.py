@@ -9,7 +9,6 @@ from torch import nn
 
 from ensemblab.training.flops import Counter
 from ensemblab.training.graphs import CudaGraphs
-from ensemblab.training.method import Method
 from ensemblab.training.python_state import PythonState
 from ensemblab.training.rehearsal import no_trace, python_state, why_eager
 from ensemblab.training.step import Step
@@ -64,7 +63,8 @@ class Pace:
         step, kind = self.step, type(self.step.method)
         if not step.method.can_be_captured():
             return f"{kind.__name__} does not declare `capturable = True`"
-        if kind.between_steps is not Method.between_steps and not kind.__module__.startswith("ensemblab."):
+        # By name, or the loop's revision would take in all of Method, even what a subclass replaces.
+        if kind.between_steps.__qualname__ != "Method.between_steps" and not kind.__module__.startswith("ensemblab."):
             return "its `between_steps` could change what a graph would freeze. `end_step` is replayed with the step"
         step.full_batch_loss = step.method.loss
         if reason := why_eager(step):
