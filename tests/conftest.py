@@ -10,6 +10,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
 for name in ("MLFLOW_TRACKING_URI", "DVC_ROOT", "ENSEMBLAB_TRACEBACK"):
     os.environ.pop(name, None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a thousand stages would compile the package again
 os.environ["ENSEMBLAB_DEVICE"] = "cpu"
 
 
