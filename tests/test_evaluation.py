@@ -118,7 +118,7 @@ def test_the_presets_have_the_same_arms_and_every_method_that_suits_their_networ
     names = [{*each["arms"], *(student["name"] for student in each["students"])} for each in (large, small)]
     pretrained = {"l2", "l2_swa", "l2sp", "ine_l2sp", "probe"}
     hidden_layers = {"dense", "dropout", "ste_dropout", "ste_dropconnect"}
-    assert names[0] == names[1] == set(built_in()) - pretrained - hidden_layers - {"sgd"}
+    assert names[0] == names[1] == set(built_in()) - pretrained - hidden_layers - {"sgd"} | {"one_head"}
 
 
 def test_every_arm_has_every_score_and_a_row_in_the_summary(field):
@@ -126,7 +126,7 @@ def test_every_arm_has_every_score_and_a_row_in_the_summary(field):
     scores = ["shift_accuracy", "shift_nll", "shift_ece", "ood_auroc", "shifted_accuracy.clinic", "aurc"]
     assert found[[*scores, "flops_training", "flops_inference", "latency_ms"]].notna().all(axis=None)
     assert found.latency_ms.min() > 0
-    assert len(summary) == found.arm.nunique() == 16
+    assert len(summary) == found.arm.nunique() == 17
     assert list(summary["Unfamiliar / AUROC"]) == pytest.approx(list(found.groupby("arm", sort=False).ood_auroc.mean()))
     for name in ("severity", "risk_coverage", "frontier.toy.cnn"):
         assert (field[0].reports / "figures" / f"{name}.pdf").exists()

@@ -1,6 +1,6 @@
 # Tests: every method that suits WRN-28-10, on CIFAR-100, at one budget and with as many trials each.
 #   The figures of google/uncertainty-baselines stand beside ours, with their unequal budgets marked.
-# Costs: 85 jobs and 12,600 epochs on 50,000 images, and the trials: some GPU-days.
+# Costs: 90 jobs and 12,800 epochs on 50,000 images, and the trials: some GPU-days.
 #   `ensemblab check --time` estimates it for this machine. It has not been run at full size.
 
 title: The field on CIFAR-100
@@ -40,6 +40,7 @@ compare:
     packed: {}
   students:               # each has the last fifth of it, after its teacher
     - {name: ine, alpha: 0.8, lr: 0.01}
+    - {name: one_head, method: ine, heads: 1, label: "INE, M = 1", alpha: 0.8, lr: 0.01}
     - {name: ine_plus, alpha: 0.8, lr: 0.01}
     - {name: ine_plus_plus, alpha: 0.8, lr: 0.01}
     - {name: fge, alpha: 0.8, lr: 0.05, lr_min: 5e-4, cycle: 2}

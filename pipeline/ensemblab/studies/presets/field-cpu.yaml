@@ -1,5 +1,5 @@
 # Tests: the arms of field-cifar on all of CIFAR-10, with a network small enough for a laptop.
-# Costs: 51 jobs and 567 epochs on 45,000 images, and the trials: a few core-hours.
+# Costs: 54 jobs and 576 epochs on 45,000 images, and the trials: a few core-hours.
 #   `ensemblab check --time` estimates it for this machine.
 
 title: The field on CIFAR-10, on a CPU
@@ -39,6 +39,7 @@ compare:
     packed: {}
   students:               # each has the last fifth of it, after its teacher
     - {name: ine, alpha: 0.8, lr: 0.05}
+    - {name: one_head, method: ine, heads: 1, label: "INE, M = 1", alpha: 0.8, lr: 0.05}
     - {name: ine_plus, alpha: 0.8, lr: 0.05}
     - {name: ine_plus_plus, alpha: 0.8, lr: 0.05}
     - {name: fge, alpha: 0.8, lr: 0.05, lr_min: 5e-4, cycle: 2}
