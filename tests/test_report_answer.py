@@ -220,3 +220,13 @@ def test_the_advice_says_when_training_is_not_shown_to_beat_the_probe(tmp_path, 
     [advice] = answer(analyse(study, plan)).advice
     assert "toy/cnn/plain" in advice.command
     assert ("not clearly better than Linear probe (one pass), which scores 90.83%" in advice.grounds) == warned
+
+
+def test_a_cost_far_below_plain_trainings_is_not_rounded_to_nothing(tmp_path):
+    arms = {"plain": {"epochs": 50}, "ema": {"epochs": 48}, "probe": {}}
+    study, plan = finished_study(tmp_path, params(seeds=[1], ine={}, compare=GRID | {"arms": arms}), images=30)
+    for job in plan.jobs:
+        rewrite(study, job.name, outcome={"flops_training": 7 if job.arm == "probe" else 1000, "flops_inference": 10})
+    ema, probe = (detail for _, detail in answer(analyse(study, plan)).points)
+    assert probe.endswith("with 0.02 times the epochs and 0.007 times the FLOPs in training.")
+    assert ema.endswith("with 0.96 times the epochs.")

@@ -78,7 +78,8 @@ def cost(comparisons: Sequence[Comparison]) -> str:
     """From counts alone, averaged over settings: wall time drifts with the machine's load."""
     counted = all(arm.has(count) for c in comparisons for arm in (c.arm, c.baseline) for count in _FLOPS)
     counts, digits = (_FLOPS, 1) if counted else (_COUNTS, 2)  # runs of format 1 have no FLOPs
-    ratios = {count: round(fmean(r for c in comparisons for r in c.ratios(count) or [1]), digits) for count in counts}
+    means = {count: fmean(r for c in comparisons for r in c.ratios(count) or [1]) for count in counts}
+    ratios = {count: _rounded(mean, 2 if count == "epochs" else digits) for count, mean in means.items()}
     parts = [f"{ratio:g} times the {counts[count]}" for count, ratio in ratios.items() if ratio != 1]
     return joined(["as many epochs"] * (ratios["epochs"] == 1) + parts)
 
@@ -86,6 +87,11 @@ def cost(comparisons: Sequence[Comparison]) -> str:
 def joined(parts: Iterable[str], by: str = "and") -> str:
     *others, last = parts
     return f"{', '.join(others)} {by} {last}" if others else last
+
+
+def _rounded(ratio: float, digits: int) -> float:
+    """A small ratio keeps two significant digits, or a probe would cost nothing."""
+    return round(ratio, digits) if ratio >= 0.5 else float(f"{ratio:.2g}")
 
 
 def _excludes_zero(low: float | None, high: float | None) -> bool:
