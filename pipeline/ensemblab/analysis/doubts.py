@@ -68,6 +68,9 @@ def _falls(run: Run, histories: Histories) -> Iterator[str]:
     job, best, rate = run.record.job, 0.0, 0.0
     images = run.outcome.steps * job.recipe.batch_size / job.recipe.epochs
     for row in histories[job.name]:
+        if "members_finished" in row:  # the next one may start anew, and within this epoch
+            best = 0.0
+            continue
         if row["lr"] > rate:  # a cyclic schedule gives up accuracy on purpose
             best = 0.0
         if _fell(best, row["train_accuracy"], images):

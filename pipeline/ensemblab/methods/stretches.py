@@ -52,7 +52,7 @@ class Stretches(Method):
         # Where a member ends with the epoch, the model has already been restarted.
         latest = self.predictor([self.members[now - 1]]) if done in self.edges else self.model
         row = scores("heldout", self.bench.heldout_logits(latest), self.bench.heldout_labels)
-        return row | (self.together(self.members[:now]) if now > before else {})
+        return row | ({"members_finished": now, **self.together(self.members[:now])} if now > before else {})
 
     def together(self, names: list[str]) -> Row:
         logits = self.bench.heldout_logits(self.predictor(names))
