@@ -28,14 +28,19 @@ def searched(arms: list[ArmPlan]) -> dict[str, ArmPlan]:
 
 
 def space(arm: ArmPlan, folder: str, params: Params) -> dict[str, Space]:
-    """The method's ranges, but for what defines a variant. Then the user's: for all, for its method, for the arm."""
-    lr = arm.recipe.lr
+    """The method's ranges, then the user's: for all, for its method, for the arm.
+
+    What defines a variant is tuned only by a range under the arm's own name. The rate always is.
+    """
+    lr, own = arm.recipe.lr, folder.rpartition("/")[2]
     found: dict[str, Space] = {"lr": Range(float(f"{lr / REACH:.6g}"), float(f"{lr * REACH:.6g}"), log=True)}
     found |= {name: values for name, values in arm.method.search.items() if name not in arm.pinned}
     for name in _names(arm, folder):
         for setting, written in params.tuning.ranges.get(name, {}).items():
             if written is None:
                 found.pop(setting, None)
+            elif name != own and setting in arm.pinned - {"lr"}:
+                continue
             elif name != "all" or setting in (*Recipe.model_fields, *arm.method.Settings.model_fields):
                 found[setting] = written
     return found
