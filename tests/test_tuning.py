@@ -9,8 +9,9 @@ import pytest
 from ruamel.yaml import YAML
 from scipy.stats import qmc
 
+from ensemblab.analysis.tuning import TunedArm
 from ensemblab.cli import studies as cli
-from ensemblab.config.choices import read_choices
+from ensemblab.config.choices import TrialScore, Tuned, read_choices
 from ensemblab.config.keys import key
 from ensemblab.config.plan import read_plan
 from ensemblab.config.search import Range
@@ -19,6 +20,7 @@ from ensemblab.errors import UserError
 from ensemblab.plan.load import parse_params
 from ensemblab.plan.planner import make_plan
 from ensemblab.report.build import build_report
+from ensemblab.report.tables.tuning import _entries
 from ensemblab.results.folder import read_run
 from ensemblab.stages import train as stage
 from ensemblab.stages.choose import choose_all
@@ -103,11 +105,27 @@ def test_what_defines_a_variant_is_not_tuned_away(plan_of):
     assert {job.settings["strength"] for job in search_of(plan, "ine-weak").trials} == {0.1}
 
 
+@pytest.mark.parametrize(("under", "expected"), [("all", {0.1}), ("ine", {0.1}), ("ine-weak", {0.1, 2.0})])
+def test_only_a_range_under_its_own_name_tunes_what_defines_a_variant(plan_of, under, expected):
+    ine = tiny_params("")["ine"] | {"variants": {"weak": {"strength": 0.1, "lr": 0.02}}}
+    ranges = {under: {"strength": [2.0], "lr": [0.3]}}
+    trials = search_of(plan_of(tuning={"trials": 2, "ranges": ranges}, ine=ine), "ine-weak").trials
+    assert {job.settings["strength"] for job in trials} == expected
+    assert [job.recipe.lr for job in trials] == [0.02, 0.3]
+
+
 def test_what_tells_two_arms_of_one_method_apart_is_not_tuned_away(plan_of):
     arms = {"few": {"method": "snapshot", "members": 2}, "snapshot": {}, "soup": {"members": 2}}
     plan = plan_of(tuning={"trials": 3}, compare={"datasets": ["toy"], "models": ["cnn"], "arms": arms})
     tried = {arm: {job.settings["members"] for job in search_of(plan, arm).trials} for arm in arms}
     assert tried == {"few": {2}, "snapshot": {4}, "soup": {2, 3, 6}}
+
+
+def test_a_setting_left_to_its_default_is_not_shown_as_none(plan_of):
+    search = search_of(plan_of(tuning={"trials": 2}), "mc_dropout")
+    trial = TrialScore(accuracy=50, balanced_accuracy=50, nll=1, epochs=1, flops=1)
+    arm = TunedArm(search, Tuned(digest="", winner=0, trials=[trial] * 2), setting=None, arm=None)
+    assert _entries(arm, "accuracy")[1].text == "lr 0.05, dropout at its default"
 
 
 def test_whole_number_ranges_give_each_number_an_equal_stretch():

@@ -25,9 +25,10 @@ def tuning_table(findings: Findings) -> Table:
 def _entries(each: TunedArm, score: str) -> list[Entry]:
     trials = each.tuned.trials
     written, best = (getattr(trials[index], score) for index in (0, each.tuned.winner))
+    chosen = {name: "at its default" if each.values[name] is None else each.values[name] for name in each.search.space}
     return [
         words(each.label),
-        words(", ".join(f"{name} {each.values[name]}" for name in each.search.space)),
+        words(", ".join(f"{name} {value}" for name, value in chosen.items())),
         *(Entry("diverged", {"": None}) if value is None else number(value, ".2f") for value in (written, best)),
         number(len(trials), ","),
         number(each.flops / 1e12, ",.3f"),
