@@ -230,3 +230,11 @@ def test_a_cost_far_below_plain_trainings_is_not_rounded_to_nothing(tmp_path):
     ema, probe = (detail for _, detail in answer(analyse(study, plan)).points)
     assert probe.endswith("with 0.02 times the epochs and 0.007 times the FLOPs in training.")
     assert ema.endswith("with 0.96 times the epochs.")
+
+
+def test_the_advice_owns_that_only_single_networks_were_candidates(tmp_path):
+    raw = params(seeds=[1], ine=GRID | {"alpha": 0.6})  # two cycles of FGE
+    findings = analyse(*finished_study(tmp_path, raw, images=30, skill={"fge": 9}))
+    [advice] = answer(findings).advice
+    assert "/fge/" not in advice.command
+    assert "chosen among single networks" in advice.text

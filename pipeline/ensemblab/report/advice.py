@@ -34,8 +34,8 @@ def advise(findings: Findings) -> Iterator[Advice]:
         folder = "model" if len(chosen) == 1 else f"model-{arm.setting.dataset}"
         whose = "Its seed's cross-validated" if result.folds else "Its test"
         yield Advice(
-            f"For {arm.setting.dataset_label}, the run to export is {choice.run}: {spoken(arm)}, chosen on validation "
-            f"data. {whose} {SCORES[score]} is {getattr(result, score):.2f}%.",
+            f"For {arm.setting.dataset_label}, the run to export is {choice.run}: {spoken(arm)}, chosen among single "
+            f"networks on validation data. {whose} {SCORES[score]} is {getattr(result, score):.2f}%.",
             shlex.join(["ensemblab", "export", choice.run, folder]),
             _warnings(doubts[result.run]),
             " ".join(

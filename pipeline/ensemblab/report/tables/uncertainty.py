@@ -41,7 +41,7 @@ def _calibration(findings: Findings) -> Table:
     if any(arm.has("ensemble_equivalent") for arm in findings.arms):
         metrics.append(("ensemble_equivalent", "Ensemble equivalent", 2, 1))
         caption += (
-            " The ensemble equivalent is how many independent SGD networks reach the same scaled NLL "
+            " The ensemble equivalent is how many independent plain networks reach the same scaled NLL "
             f"(higher is better), clamped to between 1 and {seeds}."
         )
     rows = listing(findings.arms, lambda arm: [metric_entry(arm, m, digits, best) for m, _, digits, best in metrics])
