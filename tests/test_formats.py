@@ -1,8 +1,13 @@
-"""What format 1 stored must open in every later version. Never regenerate the fixture: add one for a new format."""
+"""What a format stored must open in every later version. Never regenerate a fixture: add one for a new format.
+
+format1.zip has every method of the papers' sections. format2.zip is tuned and evaluated, and compares plain training,
+a snapshot ensemble, a student and a user's method that wraps the network. Their exports lack the compiled programs.
+"""
 
 import csv
 import io
 import json
+import shutil
 import zipfile
 
 import pandas as pd
@@ -10,9 +15,11 @@ import pytest
 from safetensors.numpy import load_file
 
 from ensemblab.analysis.findings import analyse
+from ensemblab.config.choices import read_choices, with_choices
 from ensemblab.config.evaluation import Evaluate
 from ensemblab.config.keys import key
 from ensemblab.config.methods import METHODS
+from ensemblab.config.pin import read_pin
 from ensemblab.config.plan import read_plan
 from ensemblab.errors import UserError
 from ensemblab.evaluation.sitting import evaluate
@@ -22,32 +29,57 @@ from ensemblab.plan.load import load_params
 from ensemblab.plan.planner import make_plan
 from ensemblab.report.build import build_report
 from ensemblab.results.folder import read_run
+from ensemblab.stages.choose import choose_all
 from ensemblab.study import Study
 from studies import REPOSITORY
 
 
+def unpacked(name, folder):
+    with zipfile.ZipFile(REPOSITORY / "tests" / "fixtures" / name) as archive:
+        archive.extractall(folder)
+    return Study.at(folder)
+
+
 @pytest.fixture
 def stored(tmp_path):
-    with zipfile.ZipFile(REPOSITORY / "tests" / "fixtures" / "format1.zip") as archive:
-        archive.extractall(tmp_path)
-    return Study.at(tmp_path)
+    return unpacked("format1.zip", tmp_path)
+
+
+@pytest.fixture
+def tuned(tmp_path):
+    return unpacked("format2.zip", tmp_path)
+
+
+def assert_as_expected(study, table):
+    expected = pd.read_csv(study.root / f"expected_{table}")
+    pd.testing.assert_frame_equal(pd.read_csv(study.reports / table)[expected.columns], expected, atol=1e-5)
+
+
+def assert_evaluated_as_scored(study, plan):
+    assert set(evaluate(study, plan)) == set(pd.read_csv(study.root / "expected_runs.csv").run)
+    for result in analyse(study, plan).results:
+        clean = load_file(study.evaluation / result.run / "clean.safetensors")
+        assert clean["confidence"] == pytest.approx(result.predictions.confidence, abs=1e-4), result.run
+        assert min(result.scores["shift_nll"], result.flops_inference) > 0
+
+
+def assert_predicts(study, model, table):
+    expected, output = pd.read_csv(study.root / table), io.StringIO()
+    write_predictions(study.root / model, [study.root / "image.png"], 3, output)
+    rows = list(csv.DictReader(output.getvalue().splitlines()))
+    assert [int(row["label"]) for row in rows] == expected.label.tolist()
+    assert [float(row["probability"]) for row in rows] == pytest.approx(expected.probability.tolist(), abs=1e-4)
 
 
 def test_a_format_1_study_gives_the_results_that_it_gave(stored):
     build_report(stored, read_plan(stored))
-    expected = pd.read_csv(stored.root / "expected_runs.csv")
-    assert set(expected.method) <= set(METHODS)
-    pd.testing.assert_frame_equal(pd.read_csv(stored.reports / "runs.csv")[expected.columns], expected, atol=1e-5)
+    assert set(pd.read_csv(stored.root / "expected_runs.csv").method) <= set(METHODS)
+    assert_as_expected(stored, "runs.csv")
 
 
 def test_each_of_its_results_is_evaluated_from_its_weights_as_it_was_scored(stored):
     plan = read_plan(stored).model_copy(update={"evaluate": Evaluate(shift=True, corruptions=1)})
-    expected = pd.read_csv(stored.root / "expected_runs.csv", index_col="run")
-    assert set(evaluate(stored, plan)) == set(expected.index)
-    for result in analyse(stored, plan).results:
-        clean = load_file(stored.evaluation / result.run / "clean.safetensors")
-        assert clean["confidence"] == pytest.approx(result.predictions.confidence, abs=1e-4), result.run
-        assert min(result.scores["shift_nll"], result.flops_inference) > 0
+    assert_evaluated_as_scored(stored, plan)
 
 
 def test_its_parameters_still_plan_the_jobs_that_it_ran(stored):
@@ -57,13 +89,40 @@ def test_its_parameters_still_plan_the_jobs_that_it_ran(stored):
 
 def test_its_exported_model_and_a_new_export_of_its_run_predict_what_it_predicted(stored):
     export_run(stored, json.loads((stored.root / "model/model.json").read_text())["run"], stored.root / "again")
-    expected = pd.read_csv(stored.root / "expected_prediction.csv")
     for model in ("model", "again"):
-        output = io.StringIO()
-        write_predictions(stored.root / model, [stored.root / "image.png"], 3, output)
-        rows = list(csv.DictReader(output.getvalue().splitlines()))
-        assert [int(row["label"]) for row in rows] == expected.label.tolist()
-        assert [float(row["probability"]) for row in rows] == pytest.approx(expected.probability.tolist(), abs=1e-4)
+        assert_predicts(stored, model, "expected_prediction.csv")
+
+
+def test_a_format_2_study_gives_the_results_and_trials_that_it_gave(tuned):
+    build_report(tuned, read_plan(tuned))
+    assert_as_expected(tuned, "runs.csv")
+    assert_as_expected(tuned, "tuning.csv")
+    assert read_pin(tuned).version == "0.2.0"
+
+
+def test_each_result_of_format_2_is_evaluated_from_its_weights_as_it_was_scored(tuned):
+    shutil.rmtree(tuned.evaluation)
+    assert_evaluated_as_scored(tuned, read_plan(tuned))
+
+
+def test_format_2s_parameters_plan_the_same_trials_and_choices_and_so_retrain_nothing(tuned):
+    plan = make_plan(load_params(tuned), tuned)
+    plan = with_choices(plan, read_choices(plan, tuned))
+    jobs = [*plan.jobs, *(job for search in plan.searches for job in search.trials)]
+    assert len(jobs) == 18
+    for job in jobs:  # DVC compares the files' bytes
+        assert tuned.job_spec(job.name).read_text(encoding="utf-8") == f"{key(job)}\n"
+    tuned.choices.unlink()
+    choose_all(tuned)
+    assert list(map(key, read_plan(tuned).jobs)) == list(map(key, plan.jobs))
+
+
+@pytest.mark.parametrize(
+    ("model", "table"), [("model", "expected_prediction.csv"), ("members", "expected_members.csv")]
+)
+def test_an_export_of_format_2_predicts_what_it_predicted_without_its_study(tuned, model, table):
+    shutil.rmtree(tuned.methods)
+    assert_predicts(tuned, model, table)
 
 
 @pytest.mark.parametrize(("content", "message"), [('{"format": 3}', "later ensemblab"), ('{"form', "damaged")])
