@@ -168,6 +168,57 @@ def test_editing_a_users_method_changes_the_keys_of_its_arms_alone(planner, chan
     assert {job.arm for job in planner(**change).jobs if key(job) != before[job.name]} == retrained
 
 
+USES_K = "from ensemblab import Method\nclass A(Method):\n    def rate(self, step): return K\n"
+
+
+def write_files(study, files):
+    for name, text in files.items():
+        (study / name).parent.mkdir(parents=True, exist_ok=True)
+        (study / name).write_text(text)
+
+
+@pytest.mark.parametrize(
+    ("rest", "others"),
+    [
+        ("from ..rates import K", {"methods/rates.py": "K = 1"}),
+        ("K = 3", {"methods/kit/__init__.py": "import os; os.getenv('1')"}),
+        ("try: from ..rates import K\nexcept ImportError: from math import pi as K", {"methods/rates.py": "K = 1"}),
+        ("def later(): import ensemblab_rates", {"networks/ensemblab_rates.py": "K = 1"}),
+        ("class Teacher:\n    heat: int = 1\nK = Teacher.heat", {}),
+        ("class Noise:\n    label = 1\nK = Noise.label", {}),
+        ("    class Settings(Method.Settings):\n        _heat: int = 1", {}),
+    ],
+)
+def test_whatever_a_users_method_reaches_counts_for_its_key(planner, tmp_path, rest, others):
+    files, keys = {"methods/kit/own.py": USES_K + rest, **others}, set()
+    for value in ("1", "22"):
+        write_files(tmp_path / "study", {name: text.replace("1", value) for name, text in files.items()})
+        keys.add(key(planner({"a": {"method": "kit.own:A"}}, []).jobs[-1]))
+    assert len(keys) == 2
+
+
+@pytest.mark.parametrize(
+    ("rest", "file", "message"),
+    [
+        ("def later(): from networks.rates import K", "networks/rates.py", "`networks.rates` is imported from the"),
+        ("def later(): import rates", "rates.py", "`rates` is imported from the study's top folder"),
+        ("", "networks/mine.py", "methods/ and networks/ both have a module `mine`"),
+    ],
+)
+def test_code_that_a_key_or_an_export_would_miss_is_refused(planner, tmp_path, rest, file, message):
+    write_files(tmp_path / "study", {file: "K = 1"})
+    with pytest.raises(UserError, match=re.escape(message)):
+        planner({"a": {"method": "mine:A"}}, [], source=USES_K + rest)
+
+
+def test_a_setting_that_a_users_method_inherits_counts_only_off_its_default(planner):
+    source = "from ensemblab.methods.ema import *\nclass A(Ema): pass"
+    default, other = (
+        planner({"a": {"method": "mine:A", "decay": d}}, [], source=source).jobs[-1] for d in (0.999, 0.9)
+    )
+    assert key(default) == key(default.model_copy(update={"settings": {}})) != key(other)
+
+
 def test_beside_a_papers_section_an_arm_of_the_same_name_has_its_own_row(planner):
     plan = planner({}, STUDENTS[:1], ine={"datasets": ["toy"], "models": ["cnn"]})
     assert {"ine", "compare-ine", "deep_ensemble", "compare-deep_ensemble"} <= plan.infos.keys()
@@ -237,6 +288,12 @@ def test_a_mistake_in_an_arm_is_refused_with_its_key(planner, arms, students, me
         ('baselines = ("swa",)', "its baseline: `swa` is unknown"),
         ('baselines = "plain"', "`baselines` must be a tuple"),
         ("capturible = True", "Did you mean `capturable`?"),
+        ('pass\nclass B(Method): baselines = ("deep_ensemble",)\nclass A(B): pass', "is one result of all seeds"),
+        ('search = {"amount": [1, 2]}', "search: `amount` is unknown"),
+        ('search = {"lr": (0.1, 0.2)}', "`search` must map settings to lists"),
+        ('rate_settings = ("slow",)', "`rate_settings` must be a tuple of its settings"),
+        ('auto_schedule = "cosin"', "Did you mean `cosine`?"),
+        ('can_teach = "no"', "`can_teach` must be True or False"),
         ('capturable = "yes"', "must be True or False"),
         ("def after_step(self): pass", "Did you mean `end_step`?"),
         ("def loss(self, batch): pass", "`loss` must be a method that takes (self, images, labels)"),

@@ -12,7 +12,10 @@ from ensemblab.config.specs import Job
 
 def key(job: Job) -> str:
     """As JSON, without what is at its default, so that a new setting changes no key."""
-    released = register()["defaults"].get(job.code, {})
+    released: dict[str, Any] = {}
+    for code, defaults in register()["defaults"].items():  # its method's, or those that a user's method inherits
+        if code == job.code or code.partition(":")[2] in job.revisions:
+            released |= defaults
     settings = {name: value for name, value in job.settings.items() if (name, value) not in released.items()}
     stated = _stated(job) | {"settings": settings, "revisions": job.revisions}
     del stated["code"]  # where the class lives; its revision says what it does

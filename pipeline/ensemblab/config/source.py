@@ -2,7 +2,7 @@
 
 import ast
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -16,6 +16,7 @@ DECLARATIONS = {"id", "label", "baselines", "capturable", "starts_from", "recipe
 DECLARATIONS |= {"rate_settings", "tuned"}
 SPECS = {"Settings", "Job", "Recipe", "Network", "Teacher"}
 JOB_NAMES = {"name", "stage", "__getattr__", "model_copy", "_from_format_1"}
+METHOD = ("ensemblab.training.method", "Method")
 
 Name = tuple[str, str]  # a module, and a name at its top level
 
@@ -33,19 +34,23 @@ class Module:
                 self.effects.append(node)
 
     @cached_property
-    def imports(self) -> dict[str, str]:
-        """The dotted name that each imported name stands for."""
-        found: dict[str, str] = {}
+    def imported(self) -> list[tuple[str, str]]:
+        """Each imported name, and the dotted name that it stands for. One name may be imported in several places."""
+        found: list[tuple[str, str]] = []
         for node in ast.walk(self.tree):
             if isinstance(node, ast.Import):
-                found |= {alias.asname or alias.name: alias.name for alias in node.names}
+                found += [(alias.asname or alias.name, alias.name) for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
-                base = self.package.rsplit(".", node.level - 1)[0] if node.level else ""
-                source = ".".join(filter(None, [base, node.module]))
+                base = self.package.split(".")[: 1 - node.level or None] if node.level else []
+                source = ".".join(filter(None, [*base, node.module]))
                 for alias in node.names:
                     name = f"{source}.*" if alias.name == "*" else alias.asname or alias.name
-                    found[name] = f"{source}.{alias.name}".lstrip(".")
+                    found.append((name, f"{source}.{alias.name}".lstrip(".")))
         return found
+
+    @cached_property
+    def imports(self) -> dict[str, str]:
+        return dict(self.imported)
 
 
 class SourceTree:
@@ -111,26 +116,43 @@ class SourceTree:
         """
         texts: set[str] = set()
         parts: set[Name] = set()
-        waiting, seen = [home], {home}
-        while waiting:
-            module = self.module(waiting.pop())
-            if module is None:
-                continue
+        for module in filter(None, map(self.module, self.reach(home))):
             nodes = _needed(module, name) if module.name == home else module.tree.body
-            text, used = _dump([node for node in nodes if not isinstance(node, (ast.Import, ast.ImportFrom))])
-            texts |= {text, *(f"{key} = {value}" for key, value in module.imports.items() if _uses(used, key))}
+            code = [node for node in nodes if not isinstance(node, (ast.Import, ast.ImportFrom))]
+            text, used = _dump(code, self._roles(module).get)
+            texts |= {text, *(f"{key} = {value}" for key, value in module.imported if _uses(used, key))}
             targets = filter(None, (self._resolve(module, dotted) for dotted in used))
             parts |= {target for target in targets if target[0].partition(".")[0] == "ensemblab"}
-            for pieces in (dotted.split(".") for dotted in module.imports.values() if "ensemblab" not in dotted[:9]):
-                new = {".".join(pieces[:cut]) for cut in range(1, len(pieces) + 1)} - seen
-                seen |= new
-                waiting += new
         return _short(texts), {part for part in parts if part[0] not in SILENT_MODULES}
+
+    def reach(self, home: str) -> set[str]:
+        """The names of the modules that importing a user's one may run, ensemblab's apart."""
+        found, waiting = set[str](), [home]
+        while waiting:
+            if (pieces := waiting.pop().split("."))[0] != "ensemblab":
+                new = {".".join(pieces[:cut]) for cut in range(1, len(pieces) + 1)} - found
+                found |= new
+                waiting += [dotted for module in filter(None, map(self.module, new)) for _, dotted in module.imported]
+        return found
+
+    def _roles(self, module: Module) -> dict[ast.ClassDef, str]:
+        """A user's methods, and their settings. In any other class of theirs, all counts, whatever it is called."""
+        methods = [node for node in _classes(module.tree) if self._is_method((module.name, node.name))]
+        settings = [inner for node in methods for inner in _classes(node) if inner.name == "Settings"]
+        return dict.fromkeys(methods, "Method") | dict.fromkeys(settings, "Settings")
+
+    def _is_method(self, name: Name) -> bool:
+        if name == METHOD or not (module := self.module(name[0])):
+            return name == METHOD
+        bases = [base for node in module.definitions.get(name[1], ()) for base in getattr(node, "bases", ())]
+        found = filter(None, (self._resolve(module, ast.unparse(base)) for base in bases))
+        return any(self._is_method(base) for base in found if base != name)
 
     def _resolve(self, module: Module, dotted: str) -> Name | None:
         if (first := dotted.partition(".")[0]) in module.definitions:
             return module.name, first
-        imported = (value + dotted[len(key) :] for key, value in module.imports.items() if _uses([dotted], key))
+        imported = [value + dotted[len(key) :] for key, value in module.imported if _uses([dotted], key)]
+        imported += [value.removesuffix("*") + dotted for _, value in module.imported if value.endswith(".*")]
         return next(filter(None, map(self.locate, imported)), None)
 
 
@@ -149,9 +171,13 @@ def _defined(node: ast.AST) -> str | None:
     return targets[0].id if len(targets) == 1 and isinstance(targets[0], ast.Name) else None
 
 
+def _classes(holder: ast.Module | ast.ClassDef) -> list[ast.ClassDef]:
+    return [node for node in holder.body if isinstance(node, ast.ClassDef)]
+
+
 def _needed(module: Module, name: str) -> list[ast.stmt]:
     body = module.tree.body
-    spare = {node.name: node for node in body if isinstance(node, ast.ClassDef) and not node.decorator_list}
+    spare = {node.name: node for node in _classes(module.tree) if not node.decorator_list}
     used = {name}
     while True:
         spare = {key: node for key, node in spare.items() if not _uses(used, key)}
@@ -187,8 +213,10 @@ def _is_silent(node: object, owner: str = "") -> bool:
         return isinstance(node.value, ast.Constant) or call in SILENT_CALLS
     if isinstance(node, ast.FunctionDef) and owner:
         return (node.name == "check" and bool(node.decorator_list)) or (owner == "Job" and node.name in JOB_NAMES)
+    if isinstance(node, ast.AnnAssign) and owner in SPECS:  # a field, unless it is private or the class's own
+        return not ast.unparse(node.target).startswith("_") and "ClassVar" not in ast.unparse(node.annotation)
     if isinstance(node, (ast.Assign, ast.AnnAssign)) and owner:
-        return _defined(node) in DECLARATIONS or (owner in SPECS and isinstance(node, ast.AnnAssign))
+        return _defined(node) in DECLARATIONS
     return isinstance(node, ast.Pass)
 
 
@@ -198,8 +226,11 @@ def _is_message(node: ast.AST) -> bool:
     )
 
 
-def _dump(tree: object) -> tuple[str, set[str]]:
-    """The code as text, and the dotted names in it. Unlike `ast.dump`'s, the text is the same in any Python."""
+def _dump(tree: object, role: Callable[[ast.ClassDef], str | None] = lambda node: node.name) -> tuple[str, set[str]]:
+    """The code as text, and the dotted names in it. Unlike `ast.dump`'s, the text is the same in any Python.
+
+    `role` says which of ensemblab's classes a class is read as, if any.
+    """
     used: set[str] = set()
 
     def words(node: object, owner: str = "") -> Iterator[str]:
@@ -213,7 +244,7 @@ def _dump(tree: object) -> tuple[str, set[str]]:
             for field, value in ast.iter_fields(node) if not _is_message(node) else ():
                 if field not in SILENT_FIELDS and value not in (None, []):
                     yield field
-                    yield from words(value, node.name if isinstance(node, ast.ClassDef) else "")
+                    yield from words(value, (role(node) or "") if isinstance(node, ast.ClassDef) else "")
         else:
             yield ascii(node)
 

@@ -17,7 +17,7 @@ from ensemblab.methods.sgd import Plain, Sgd
 from ensemblab.methods.transfer import L2
 from ensemblab.plan.arms import ArmPlan, too_short
 from ensemblab.plan.cell import Cell, narrow, overlay, resolve, teacher_epochs
-from ensemblab.plan.declarations import mistakes
+from ensemblab.plan.declarations import declared, misplaced, mistakes
 from ensemblab.plan.faults import describe, unknown
 from ensemblab.plan.papers import wanted_methods
 from ensemblab.plan.params import ArmEntry, Params, StudentEntry
@@ -92,8 +92,8 @@ def _contender(name: str, where: str, entry: ArmEntry, study: Study) -> Contende
             method = load(code := OWN + written, study.root)
         except UserError as error:
             raise UserError(f"{where}.method: {error}") from error
-        if faults := [f"{where}.method: in {written}, {mistake}" for mistake in mistakes(method)]:
-            raise UserError("\n".join(faults))
+        if faults := [*misplaced(written.partition(":")[0], study), *mistakes(method)]:
+            raise UserError("\n".join(f"{where}.method: in {written}, {fault}" for fault in faults))
     else:
         raise UserError(unknown(where + ".method" * bool(entry.method), written, [*built_in(), "module:Class"]))
     try:
@@ -141,7 +141,7 @@ def problems(params: Params, study: Study) -> Iterator[str]:
         except UserError as error:
             yield from str(error).splitlines()
             continue
-        for baseline in vars(contender.method).get("baselines", ()) if contender.code.startswith(OWN) else ():
+        for baseline in declared(contender.method).get("baselines", ()):
             if baseline == ENSEMBLE.id:
                 yield f"{where}.method: its baseline {baseline} is one result of all seeds, so no seed pairs with it"
             elif baseline not in known:
