@@ -55,6 +55,8 @@ def edited(folder, *edits):
         ("models/plain.py", "nn.Dropout(0.5)", "nn.Dropout(0.4)", set()),
         ("config/specs.py", "before + self.recipe.epochs + 1", "before + self.recipe.epochs + 2", ALL),
         ("data/transforms.py", "width - 1 - across", "across", ALL),
+        ("data/folds.py", "folds != fold", "folds > fold", ALL),
+        ("tuning/data.py", "HELD_OUT = 10", "HELD_OUT = 5", ALL),
         ("training/optimizer.py", "dampening=0.0", "dampening=0.1", ALL),
     ],
 )

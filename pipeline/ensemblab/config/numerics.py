@@ -20,10 +20,11 @@ from ensemblab.study import Study
 REGISTER = Path(__file__).with_name("numerics.json")
 LOOP = (
     "config.specs.Job",
-    "data.store.read_data",
+    "data.folds.read_fold",
     "training.device.set_up",
     "training.loop.Trainer",
     "training.workbench.Workbench",
+    "tuning.data.without_test",
 )
 
 
