@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -12,8 +13,9 @@ from ensemblab.config.plan import read_plan
 from ensemblab.plan.load import read_yaml
 from ensemblab.report.build import build_report
 from ensemblab.results.folder import read_run
+from ensemblab.stages import expand
 from ensemblab.study import Study
-from jobs import train_all
+from jobs import job_of, train, train_all
 from studies import REPOSITORY, as_yaml, edit_params, make_study, run, tiny_params, write_npz
 
 OFF = {"ENSEMBLAB_MIRROR": "off"}
@@ -168,3 +170,18 @@ def test_a_plan_whose_parameters_changed_under_it_is_not_recorded(study):
     )
     edit_params(study, compare={"datasets": ["toy"], "models": ["cnn"], "arms": {"a": {"method": "mine:A"}}})
     assert "changed while the plan was being made" in run(study, "dvc", "repro", "plan", check=False).stdout
+
+
+def test_a_run_that_the_second_dvc_restored_is_not_trained_by_the_first(copied, monkeypatch):
+    """As when a student's `alpha` is set back: the first DVC still has its stage with the other teacher."""
+    study, plan = copied
+    job, before = job_of(plan, "ine"), uids(study)
+    monkeypatch.chdir(study.root)
+    with monkeypatch.context() as patch:
+        patch.setattr(expand, "tie_to_dvc", lambda: None)
+        patch.setattr(expand, "_read_changes", lambda _: expand.Changes(new=[job.stage], gone=[]))
+        patch.setattr(expand, "subprocess", second := mock.MagicMock())
+        second.Popen().__enter__().wait.return_value = 0
+        expand.main()
+    shutil.rmtree(study.run(job.name))
+    assert train(study, plan, job).uid == before[job.name]

@@ -17,10 +17,13 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from ensemblab.config.keys import full_key
 from ensemblab.config.methods import METHODS, run_name, stage_name
 from ensemblab.config.plan import LISTED, NO_JOB, grids, read_plan, write_if_changed, write_plan
-from ensemblab.config.specs import Plan
+from ensemblab.config.specs import Job, Plan
 from ensemblab.errors import UserError, plain_errors, warn
+from ensemblab.results.folder import read_run
+from ensemblab.results.handover import hold
 from ensemblab.stages.parent import dvc_process, tie_to_dvc
 from ensemblab.study import Study
 
@@ -99,6 +102,13 @@ def _due(plan: Plan, new: list[str], targets: list[str]) -> list[str]:
     return prepared + tuning + [job.stage for job in sorted(jobs, key=lambda job: job.teacher is not None)]
 
 
+def hold_new_runs(study: Study, jobs: list[Job]) -> None:
+    """The first DVC may yet run one by its former definition, and would train what the second had only restored."""
+    for job in jobs:
+        record = read_run(study.run(job.name)).record
+        hold(study, full_key(record.job, record.inputs.data, record.inputs.teacher), job.name, job.stage)
+
+
 def clear_stand_ins(study: Study) -> None:
     """For the last stages, by when the stages that are gone have ended."""
     for run in _read_changes(study).gone:
@@ -114,11 +124,14 @@ def main() -> None:
     with plain_errors():
         study = Study.here()
         tie_to_dvc()
-        if due := _due(read_plan(study), _read_changes(study).new, dvc_process().cmdline()):
+        plan, new = read_plan(study), _read_changes(study).new
+        if due := _due(plan, new, dvc_process().cmdline()):
             with subprocess.Popen([sys.executable, "-m", "dvc", "repro", "--single-item", "--", *due]) as second:
                 try:
                     if second.wait():
                         raise UserError("A new stage failed, as shown above.")
                 finally:
                     second.terminate()
+            ran = {*new} & {*due}
+            hold_new_runs(study, [job for job in (*plan.trials, *plan.jobs) if job.stage in ran])
         write_if_changed(study.run(".expanded"), b"The stages that the plan added have run.\n")
