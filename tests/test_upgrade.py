@@ -6,6 +6,7 @@ and the reports' pages and figures are left out. Never regenerate it.
 
 import json
 import re
+import shutil
 import zipfile
 
 import pandas as pd
@@ -108,3 +109,13 @@ def test_the_preview_says_why_a_run_goes_stale(old):
         "toy/cnn/sgd_teacher/seed1": "it was trained by edited code",
         "toy/cnn/ine-plain/seed1": "its teacher is stale",
     }
+
+
+def test_it_goes_through_where_a_teacher_was_stopped_while_it_retrained(old, monkeypatch):
+    """DVC has deleted that run's folder, so it cannot record the student's stage, whose own folder is still there."""
+    monkeypatch.setattr(upgrade, "_current_data", lambda *_: [])  # spares a slow `dvc status`
+    shutil.rmtree(old.run("toy/cnn/sgd_teacher/seed1"))
+    found = upgrade.preview(old)
+    upgrade.apply(old, found, set_aside=False)
+    assert {job.method for job in found.in_place + found.in_cache} == {"sgd", "sgd_teacher", "ine"}
+    assert not old.upgrade_journal.exists()

@@ -106,11 +106,21 @@ def apply(study: Study, upgrade: Upgrade, set_aside: bool) -> None:
     adopt_earlier_work(study)
     write_plan(upgrade.plan, study)
     _drop_renamed_stages(study.root / "dvc.lock")
-    skipped = [job for job in upgrade.plan.skipped if (study.run(job.name) / "weights" / "SKIPPED").exists()]
-    dvc(study, "commit", "--force", "--", "plan", *upgrade.data, *(job.stage for job in (*upgrade.in_place, *skipped)))
+    dvc(study, "commit", "--force", "--", "plan", *upgrade.data, *_recordable(study, upgrade))
     if (study.root / ".git").exists() and not _is_checkout(study):  # an experiment sees only what git tracks
         Git(study.root, {})("add", "--", *managed_files(), study.pin.name, "stages/grids.json", "methods/README.md")
     study.upgrade_journal.unlink()
+
+
+def _recordable(study: Study, upgrade: Upgrade) -> list[str]:
+    """The stages whose inputs are in place too. DVC would file any other under the wrong ones, or fail.
+
+    Those run again, and a job that is kept then finds its run at hand.
+    """
+    skipped = [job for job in upgrade.plan.skipped if (study.run(job.name) / "weights" / "SKIPPED").exists()]
+    jobs = [job for job in (*upgrade.in_place, *skipped) if (study.data(job.dataset) / "arrays").exists()]
+    names = {job.name for job in jobs}
+    return [job.stage for job in jobs if not job.teacher or job.teacher.run in names]
 
 
 def _is_checkout(study: Study) -> bool:
