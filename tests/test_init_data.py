@@ -106,6 +106,22 @@ def test_the_hours_decide_the_size(tmp_path, machine, hours, seeds, epochs, crop
     assert (float(number) / (60 if unit == "min" else 1) <= hours) == (hours > 0.01)
 
 
+@pytest.mark.parametrize(("hours", "pixels", "seeds"), [(0.3, 64, 3), (0.01, 160, 1)])
+def test_fewer_pixels_buy_a_verdict_and_named_ones_are_never_given_up(tmp_path, machine, hours, pixels, seeds):
+    text, _ = sizing.sized_recipe(DEFAULT, tmp_path, PHOTOS, False, hours, pixels)
+    params, (stored,) = YAML(typ="safe").load(text), re.findall(r"\bsize: (\d+)", text)
+    assert (len(params["seeds"]), params["models"]["resnet18"]["crop"]) == (seeds, pixels)
+    assert pixels < int(stored) < 1.15 * pixels
+
+
+def test_pixels_are_refused_where_nothing_is_fine_tuned(tmp_path):
+    stamps = write_npz(tmp_path / "toy.npz")
+    for preset, data, cause in ((None, None, "needs --data"), ("ste", stamps, "no --preset"), (None, stamps, "12 pix")):
+        with pytest.raises(UserError, match=f"--pixels.*{cause}"):
+            init(tmp_path / "study", preset, data, pixels=96)
+    assert not (tmp_path / "study").exists()
+
+
 @pytest.mark.parametrize(("data", "gpu"), [(PHOTOS, True), (STAMPS, False)])
 def test_the_extreme_sizes_are_valid_studies_and_each_size_costs_more_than_the_last(tmp_path, machine, data, gpu):
     usual, study = usual_size(data, gpu), Study.at(tmp_path / "study")

@@ -30,12 +30,16 @@ def init(
     trials: Annotated[
         int | None, typer.Option(min=0, max=256, help="Tune each of a preset's arms in this many trials.")
     ] = None,
+    pixels: Annotated[
+        int | None, typer.Option(min=64, max=1024, help="With --data: the side at which photos are fine-tuned.")
+    ] = None,
 ) -> None:
     """Make a study, ready for `dvc repro`."""
     if (preset or "default") not in presets():
         raise UserError(f"There is no preset `{preset}`. The presets are: {', '.join(presets())}.")
-    if hours is not None and (preset or not data):
-        raise UserError("--hours sizes a study of your own images, so it needs --data, and no --preset.")
+    for option, value in (("--hours", hours), ("--pixels", pixels)):
+        if value is not None and (preset or not data):
+            raise UserError(f"{option} sizes a study of your own images, so it needs --data, and no --preset.")
     if hours is not None and not 0 < hours < math.inf:
         raise UserError(f"--hours takes a number above 0, such as 0.5, and not {hours:g}.")
     if trials is not None and data and not preset:
@@ -46,14 +50,17 @@ def init(
     if trials is not None:
         params = re.sub(r"(?m)(^tuning:[^#]*?trials: )\d+", rf"\g<1>{trials}", params, count=1)
     if data:
-        params, words = _for_own_data(params, data.expanduser().resolve(), folder.resolve(), bool(preset), hours or 1)
+        data = data.expanduser().resolve()
+        params, words = _for_own_data(params, data, folder.resolve(), bool(preset), hours or 1, pixels)
     create_study(folder, params)
     print(*words, f"\nNext: cd {shlex.quote(str(folder))} && dvc repro", sep="\n")
 
 
-def _for_own_data(params: str, data: Path, folder: Path, keep_recipe: bool, hours: float) -> tuple[str, list[str]]:
+def _for_own_data(
+    params: str, data: Path, folder: Path, keep_recipe: bool, hours: float, pixels: int | None
+) -> tuple[str, list[str]]:
     from ensemblab.sources.survey import survey
-    from ensemblab.studies.recipe import swap_data
+    from ensemblab.studies.recipe import PHOTO, swap_data
 
     if not data.exists():
         raise UserError(f"{data} does not exist.")
@@ -62,11 +69,13 @@ def _for_own_data(params: str, data: Path, folder: Path, keep_recipe: bool, hour
     found = survey(data)
     if keep_recipe:
         return swap_data(params, data, found)
+    if pixels and found.side < PHOTO:
+        raise UserError(f"--pixels is for photos. Images of about {found.side} pixels are trained at their own size.")
     from ensemblab.studies.sizing import sized_recipe
     from ensemblab.training.device import find_device
 
     print("Timing a few steps of each method on this machine...", file=sys.stderr, flush=True)
-    return sized_recipe(params, data, found, find_device().type == "cuda", hours)
+    return sized_recipe(params, data, found, find_device().type == "cuda", hours, pixels)
 
 
 def check(

@@ -70,10 +70,13 @@ def largest(usual: Size, arms: tuple[str, ...], cost: Callable[[Size], float], s
     return None
 
 
-def sized_recipe(default: str, path: Path, data: Survey, gpu: bool, hours: float) -> tuple[str, list[str]]:
-    """As `pick_recipe`, with the estimate among its words. Pixels are given up only if nothing else fits."""
+def sized_recipe(
+    default: str, path: Path, data: Survey, gpu: bool, hours: float, pixels: int | None = None
+) -> tuple[str, list[str]]:
+    """As `pick_recipe`, with the estimate among its words. Pixels are given up if nothing else fits, unless named."""
     usual, arms = usual_size(data, gpu), further_arms(data)
-    smaller = [replace(usual, crop=crop) for crop in (128, 96, PHOTO) if crop < (usual.crop or 0)]
+    usual = replace(usual, crop=pixels or usual.crop)
+    smaller = [replace(usual, crop=crop) for crop in (128, 96, PHOTO) if crop < (usual.crop or 0) and not pixels]
     with tempfile.TemporaryDirectory() as scratch:
         for shape in (usual, *smaller):
             cost = Costs(default, path, data, gpu, shape, Study.at(Path(scratch)))
@@ -89,6 +92,7 @@ def sized_recipe(default: str, path: Path, data: Survey, gpu: bool, hours: float
     if size.seeds == 1:
         notes.append(
             "It buys a model to export and a first look at each method, but no verdict. "
-            f"The smallest tuned study that gives one takes about {duration(verdict)}."
+            f"The smallest tuned study that gives one takes about {duration(verdict)}"
+            + (", or less with fewer --pixels." if (usual.crop or 0) > PHOTO else ".")
         )
     return pick_recipe(default, path, data, gpu, size, notes)
