@@ -109,6 +109,12 @@ def two_workers(tmp_path_factory):
         yield started
 
 
+@pytest.fixture
+def own_cluster(tmp_path):
+    with cluster(tmp_path, workers=2) as started:
+        yield started
+
+
 def test_afterwards_dvc_has_nothing_to_do(parallel):
     assert run(parallel, "dvc", "status", "--json").stdout.strip() == "{}"
     output = run(parallel, "dvc", "repro").stdout
@@ -202,9 +208,8 @@ def test_a_scheduler_that_hangs_ends_the_run(two_workers, tmp_path, monkeypatch)
         assert len(pool.slots) == 2
 
 
-def test_the_job_of_a_killed_worker_resumes_on_another_with_the_same_result(two_workers, fresh, serial):
-    """Last of those that share the cluster, since it leaves one worker."""
-    (address, processes), study = two_workers, fresh("cluster")
+def test_the_job_of_a_killed_worker_resumes_on_another_with_the_same_result(own_cluster, fresh, serial):
+    (address, processes), study = own_cluster, fresh("cluster")
     with (study.root / "stages/__init__.py").open("a") as file:
         file.write(HOLD)
     command = ["ensemblab", "run", "--scheduler", address]
