@@ -75,10 +75,14 @@ def has_native_bf16(device: torch.device) -> bool:
 
 def _keep_freed_memory() -> None:
     """glibc returns each large tensor's memory to the kernel, and the next step faults every page in again."""
+    trim_threshold, mmap_max = -1, -4  # from malloc.h
+    tune_malloc(trim_threshold, 2**31 - 1)
+    tune_malloc(mmap_max, 0)
+
+
+def tune_malloc(option: int, value: int) -> None:
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(option, value)
 
 
 def find_device() -> torch.device:

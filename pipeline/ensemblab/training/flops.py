@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ensemblab.errors import warn
 from ensemblab.training.rehearsal import no_trace
 from ensemblab.training.step import Step
+from ensemblab.training.watcher import Watcher
 
 aten = torch.ops.aten
 _ON_CPU = {
@@ -19,16 +19,12 @@ _ON_CPU = {
 }
 
 
-class Counter(TorchDispatchMode):
-    """FlopCounterMode imports the compiler, which takes longer than a small job trains. It also misses attention
-    on a CPU, and counts a grouped convolution's weight gradient once for each group.
+class Counter(Watcher):
+    """FlopCounterMode imports the compiler. It also misses attention on a CPU, and counts a grouped convolution's
+    weight gradient once for each group.
     """
 
     total = 0
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, operation = func(*args, **(kwargs or {})), func.overloadpacket

@@ -66,8 +66,8 @@ def _attempt(
         earlier = _earlier_attempt(work)
         # A resumed job keeps its precision, even on hardware that would have chosen the other.
         runtime = set_up(earlier.environment.precision if earlier else job.precision, job.deterministic)
-        announce(job, runtime)
         bench = Workbench(job, data, runtime, Shelf(work), study.networks, provenance.teacher_weights(study, job))
+        announce(job, bench.runtime)
         if network_hash(job.network, study.networks) != job.network_hash:  # DVC would file the run under the old one
             raise UserError(f"{job.name}: networks/ has changed since the plan was made. Run the same command again.")
         trainer = Trainer(make_method(bench))
@@ -88,7 +88,7 @@ def _attempt(
             heldout=bench.heldout,
             inputs=inputs,
             teacher_uid=read_run(study.run(job.teacher.run)).record.uid if job.teacher else None,
-            environment=provenance.environment(study, runtime),
+            environment=provenance.environment(study, bench.runtime),
         )
         with atomic(work / "attempt.json") as path:
             path.write_bytes(record.model_dump_json().encode())

@@ -1,6 +1,7 @@
 """What a method works with: its job, the data on the device, and the network to start from."""
 
 import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -17,9 +18,10 @@ from ensemblab.data.feed import Feed
 from ensemblab.data.preprocessing import Preprocessing
 from ensemblab.data.store import SPLITS, Data
 from ensemblab.data.transforms import Transform
-from ensemblab.errors import UserError, explain
+from ensemblab.errors import UserError, explain, warn
 from ensemblab.models.body import Body
 from ensemblab.models.build import build_network
+from ensemblab.training.convolutions import wrong_in_bf16
 from ensemblab.training.device import Runtime
 from ensemblab.training.randomness import generator, reseed
 from ensemblab.training.shelf import Shelf
@@ -29,19 +31,20 @@ class Workbench:
     """`network` has the seed's initial weights, or the teacher's where `teacher` names a weights file.
 
     `heldout` is the split that the curves follow. It is the test split only where there is no validation
-    split, and then nothing is chosen by it.
+    split, and then nothing is chosen by it. `runtime` is the given one, but in float32 if bf16 would go wrong.
     """
 
     def __init__(
         self, job: Job, data: Data, runtime: Runtime, shelf: Shelf, networks: Path, teacher: Path | None = None
     ) -> None:
-        self.job, self.data, self.runtime, self.shelf = job, data, runtime, shelf
+        self.job, self.data, self.shelf = job, data, shelf
         self.heldout: Literal["val", "test"] = "val" if len(data.val) else "test"
         self.scored = [split for split in ("val", "test") if data.info.counts[split]]
         self._networks, self._teacher = networks, teacher
         reseed(job.seed, "weights")
         self.preprocessing, network = self._build()
         self.network = _fastest_layout(network, self.preprocessing, len(data.info.classes), job).to(runtime.device)
+        self.runtime = _sound_runtime(runtime, self.network, self.preprocessing, job)
         recipe = job.recipe
         self.body = Body(self.network) if recipe.body_lr < 1 else None
         transform = Transform(self.preprocessing, recipe.pad, recipe.flip)
@@ -122,9 +125,22 @@ def evaluation_batch(job: Job, runtime: Runtime, preprocessing: Preprocessing) -
     return max(job.recipe.batch_size, min(4096, 2**25 // (height * width)))  # beyond these, kernels' indices overflow
 
 
+def _blank_images(preprocessing: Preprocessing) -> Tensor:
+    return torch.zeros(2, *preprocessing.size, preprocessing.channels).permute(0, 3, 1, 2)
+
+
+def _sound_runtime(runtime: Runtime, network: nn.Module, preprocessing: Preprocessing, job: Job) -> Runtime:
+    if runtime.device.type != "cpu" or runtime.precision != "bf16":
+        return runtime
+    if wrong := wrong_in_bf16(network, _blank_images(preprocessing), job.recipe.batch_size):
+        warn(f"{job.network.arch} trains in float32: on this CPU, torch's bf16 gives wrong numbers for {wrong}.")
+        return replace(runtime, precision="float32")
+    return runtime
+
+
 def _fastest_layout(network: nn.Module, preprocessing: Preprocessing, classes: int, job: Job) -> nn.Module:
     """Channels-last, unless the network cannot take it, as one that calls `.view` on a feature map cannot."""
-    images = torch.zeros(2, *preprocessing.size, preprocessing.channels).permute(0, 3, 1, 2)
+    images = _blank_images(preprocessing)
     fast = copy.deepcopy(network).to(memory_format=torch.channels_last)
     network.register_forward_pre_hook(lambda _, inputs: inputs[0].clone(memory_format=torch.contiguous_format))
     for candidate in (fast, network):
