@@ -1,5 +1,7 @@
 """Whether torch's bf16 kernels go wrong depends on the CPU, so most of these tests plant a fault of their own."""
 
+import copy
+import platform
 import subprocess
 import sys
 
@@ -8,6 +10,7 @@ import torch
 from torch import nn
 
 from ensemblab.training import convolutions
+from ensemblab.training.checkpoint import Checkpoints
 from ensemblab.training.convolutions import wrong_in_bf16
 from jobs import changed, job_of, prepared, train, trainer_of
 from studies import edit_params
@@ -25,8 +28,8 @@ def plant(monkeypatch):
             return fault(real, maps, *rest) if maps.dtype == torch.bfloat16 else real(maps, *rest)
 
         monkeypatch.setattr(torch, "convolution", convolution)
+        convolutions._agrees.cache_clear()
 
-    convolutions._agrees.cache_clear()
     yield install
     convolutions._agrees.cache_clear()
 
@@ -50,17 +53,33 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_wrong_convolution_is_named_at_the_batch_size_where_it_is_wrong(plant, fault):
+    if fault == "unwritten memory" and platform.libc_ver()[0] != "glibc":
+        pytest.skip("needs glibc")
     plant(lambda real, maps, *rest: FAULTS[fault](real, maps, *rest) if maps.shape[:2] == (6, 8) else real(maps, *rest))
     assert str(wrong_in_bf16(two_layers(), IMAGES, 6)) == "a 5x5 convolution with stride 2x2 on maps of 8x8"
     assert wrong_in_bf16(two_layers(), IMAGES, 4) is None
 
 
-def test_the_check_leaves_the_network_and_the_random_state_alone(plant):
-    network = two_layers()
+def test_the_check_leaves_the_network_and_the_random_state_alone():
+    network = nn.utils.spectral_norm(nn.Conv2d(3, 8, 3)).eval()  # keeps a tensor from each forward pass
     state = torch.get_rng_state()
     assert wrong_in_bf16(network, IMAGES, 4) is None
     assert torch.equal(torch.get_rng_state(), state)
     assert all(parameter.grad is None for parameter in network.parameters())
+    assert torch.equal(copy.deepcopy(network).weight, network.weight)
+
+
+@pytest.mark.parametrize("fault", ["maps' gradient", "weight's gradient"])
+def test_frozen_layers_are_tried_as_a_method_that_thaws_them_would_train_them(plant, fault):
+    plant(FAULTS[fault])
+    assert wrong_in_bf16(two_layers().requires_grad_(False), IMAGES, 4)
+
+
+def test_grey_images_are_tried_in_their_own_layout(plant):
+    images, strides = torch.zeros(2, 8, 8, 1).permute(0, 3, 1, 2), []
+    plant(lambda real, maps, *rest: strides.append(maps.stride()) or real(maps, *rest))
+    wrong_in_bf16(nn.Conv2d(1, 8, 3), images, 4)
+    assert strides == [images.stride()]
 
 
 def test_the_check_does_not_import_the_compiler():
@@ -84,6 +103,23 @@ def test_a_job_trains_in_float32_where_bf16_is_wrong_and_says_so(copied, plant, 
     assert record.outcome.weights == exact.outcome.weights
     assert "trains in float32: on this CPU" in said.err
     assert "in bf16" not in said.out
+
+
+def test_epochs_in_a_wrong_bf16_are_not_resumed(copied, plant, monkeypatch):
+    study, plan = copied
+    job = changed(job_of(plan, "sgd"), precision="bf16")
+    exact = train(study, plan, changed(job, precision="float32"))
+
+    def save_and_stop(checkpoints):
+        checkpoints.save()
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoints, "save_if_due", save_and_stop)
+        with pytest.raises(KeyboardInterrupt):
+            train(study, plan, job)
+    plant(FAULTS["output"])
+    assert train(study, plan, job).outcome.weights == exact.outcome.weights
 
 
 def test_a_sound_network_stays_in_bf16(trained, tmp_path, capsys):

@@ -60,6 +60,10 @@ class Checkpoints:
                 path.unlink()
         return False
 
+    def discard(self) -> None:
+        for path in (self.previous, self.latest):
+            path.unlink(missing_ok=True)
+
     def _load(self, content: bytes) -> bool:
         payload, crc = content[:-4], content[-4:]
         if not payload or zlib.crc32(payload).to_bytes(4) != crc:

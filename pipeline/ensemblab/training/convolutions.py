@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ensemblab.training.device import tune_malloc
 from ensemblab.training.watcher import Watcher
 
-TOLERANCE = 0.05  # of a result's largest value; rounding to bf16 accounts for 0.004
+TOLERANCE = 0.05  # of a result's largest value; rounding one to bf16 accounts for 0.004
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class Operand:
     trained: bool
 
     @staticmethod
-    def like(tensor: Tensor, rows: int) -> "Operand":
-        layout = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-        return Operand((rows, *tensor.shape[1:]), tuple(layout), tensor.requires_grad)
+    def like(tensor: Tensor, rows: int, trained: bool) -> "Operand":
+        layout = sorted(range(tensor.ndim), key=lambda axis: (-tensor.stride(axis), axis == 1))  # grey: channels last
+        return Operand((rows, *tensor.shape[1:]), tuple(layout), trained)
 
     def draw(self, source: torch.Generator) -> Tensor:
         return torch.empty_permuted(self.shape, self.layout, dtype=torch.bfloat16).uniform_(-1, 1, generator=source)
@@ -47,23 +47,22 @@ class Convolution:
         kernel, stride, size = ("x".join(map(str, each)) for each in geometry)
         return f"a {kernel} convolution with stride {stride} on maps of {size}"
 
+    @torch.enable_grad()
     def results(self, dtype: torch.dtype) -> list[Tensor]:
         """The output and the gradients, for random values that are the same in every precision."""
         source = torch.Generator().manual_seed(0)
         maps, weight = (each.draw(source).to(dtype).requires_grad_(each.trained) for each in (self.maps, self.weight))
         output = torch.convolution(maps, weight, None, *self.options)
-        if output.requires_grad:
-            upstream = Operand(tuple(output.shape), self.maps.layout, trained=False)
-            (output * upstream.draw(source)).sum().backward()
+        upstream = Operand(tuple(output.shape), self.maps.layout, trained=False)
+        (output * upstream.draw(source)).sum().backward()
         return [result for result in (output.detach(), maps.grad, weight.grad) if result is not None]
 
 
 def wrong_in_bf16(network: nn.Module, images: Tensor, batch_size: int) -> Convolution | None:
     """The first such convolution of those that `network` applies to `images`, had there been `batch_size` of them."""
-    with torch.enable_grad():
-        with _Recorder(len(images), batch_size) as recorder:
-            network(images)
-        return next((each for each in recorder.seen if not _agrees(each)), None)
+    with torch.no_grad(), _Recorder(len(images), batch_size) as recorder:
+        network(images)
+    return next((each for each in recorder.seen if not _agrees(each)), None)
 
 
 class _Recorder(Watcher):
@@ -76,8 +75,10 @@ class _Recorder(Watcher):
         if func is torch.ops.aten.convolution.default:
             maps, weight, _, *options = args
             rows = max(1, len(maps) * self.batch_size // self.images)
-            frozen = tuple(tuple(option) if isinstance(option, list) else option for option in options)
-            self.seen.append(Convolution(Operand.like(maps, rows), Operand.like(weight, len(weight)), frozen))
+            # A method may thaw a frozen layer, so only the images go without a gradient.
+            operands = Operand.like(maps, rows, bool(self.seen)), Operand.like(weight, len(weight), True)
+            hashable = tuple(tuple(option) if isinstance(option, list) else option for option in options)
+            self.seen.append(Convolution(*operands, hashable))
         return func(*args, **kwargs or {})
 
 

@@ -72,6 +72,9 @@ def _attempt(
             raise UserError(f"{job.name}: networks/ has changed since the plan was made. Run the same command again.")
         trainer = Trainer(make_method(bench))
         checkpoints = Checkpoints(work, trainer)
+        if earlier and earlier.environment.precision != bench.runtime.precision:  # its bf16 cannot be trusted
+            checkpoints.discard()
+            earlier = None
         had_checkpoint = checkpoints.latest.exists() or checkpoints.previous.exists()
         if checkpoints.restore():
             print(f"{job.name}: resuming after epoch {trainer.history[-1]['epoch']}", flush=True)
