@@ -27,7 +27,8 @@ class Operand:
 
     @staticmethod
     def like(tensor: Tensor, rows: int, trained: bool) -> "Operand":
-        layout = sorted(range(tensor.ndim), key=lambda axis: (-tensor.stride(axis), axis == 1))  # grey: channels last
+        strides = tensor.stride()
+        layout = sorted(range(tensor.ndim), key=lambda axis: (-strides[axis], axis == 1))  # grey: channels last
         return Operand((rows, *tensor.shape[1:]), tuple(layout), trained)
 
     def draw(self, source: torch.Generator) -> Tensor:
