@@ -50,13 +50,15 @@ def baseline_epoch(job: Job, data: Data, device: torch.device, workers: int) -> 
     height, _, channels = data.info.shape
     model = build_model(job.network.arch, len(data.info.classes), channels, height, **job.network.args)
     teacher = copy.deepcopy(model).to(device).eval()
-    if job.ine:
-        model = split_classifier(model, job.ine.heads)
-    if job.ste:
+    if job.is_ine:
+        model = split_classifier(model, job.settings["heads"])
+    if job.code.startswith("ste:"):
         replace_dropout(model, 0)
         for name, dense in hidden_layers(model).items():
-            layer = LiteralSte(dense, job.ste.members, job.ste.p, job.method == "ste_dropconnect")
-            model.set_submodule(name, nn.Sequential(layer, nn.Dropout(job.ste.dropout)))
+            layer = LiteralSte(
+                dense, job.settings.get("members", 1), job.settings.get("p", 0.0), job.method == "ste_dropconnect"
+            )
+            model.set_submodule(name, nn.Sequential(layer, nn.Dropout(job.settings.get("dropout", 0.0))))
     model.to(device)
 
     recipe = job.recipe
@@ -77,7 +79,7 @@ def baseline_epoch(job: Job, data: Data, device: torch.device, workers: int) -> 
         total = 0.0
         for images, labels in loader:
             images, labels = images.to(device, non_blocking=True), labels.to(device, non_blocking=True)
-            if job.ine:
+            if job.is_ine:
                 with torch.no_grad():
                     targets = teacher(images)
                 loss = ine_loss(model(images), targets, labels)

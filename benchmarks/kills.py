@@ -18,7 +18,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ensemblab.config.plan import read_plan
-from ensemblab.results.folder import read_run
+from ensemblab.runs.folder import read_run
 from ensemblab.studies.scaffold import create_study
 from ensemblab.study import Study
 from ensemblab.tracking.store import open_store

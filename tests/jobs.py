@@ -56,7 +56,11 @@ def changed(job, **changes):
     """`recipe__lr=1` stands for job.recipe.lr."""
     for key, value in changes.items():
         part, _, field = key.partition("__")
-        job = job.model_copy(update={part: getattr(job, part).model_copy(update={field: value}) if field else value})
+        if part == "settings" and field:
+            value = job.settings | {field: value}
+        elif field:
+            value = getattr(job, part).model_copy(update={field: value})
+        job = job.model_copy(update={part: value})
     return job
 
 

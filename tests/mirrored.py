@@ -9,7 +9,7 @@ from pathlib import Path
 from safetensors.numpy import load_file
 
 from ensemblab.config.plan import write_plan
-from ensemblab.results.folder import read_run, write_run
+from ensemblab.runs.folder import read_run, write_run
 from ensemblab.study import Study
 from ensemblab.tracking.database import create_database
 from ensemblab.tracking.points import RankedPoint

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ensemblab.results.folder import read_run
+from ensemblab.runs.folder import read_run
 from jobs import every_family, train_all, with_other_methods
 from studies import make_study, write_npz
 

@@ -14,10 +14,10 @@ from ensemblab.data.preprocessing import Preprocessing
 from ensemblab.data.store import create_split, read_data, seal
 from ensemblab.plan.params import Params
 from ensemblab.plan.planner import make_plan
-from ensemblab.results import scores
-from ensemblab.results.folder import read_run, write_run
-from ensemblab.results.planned import read_planned
-from ensemblab.results.record import Divergence, Environment, Inputs, Outcome, Record
+from ensemblab.runs import scores
+from ensemblab.runs.folder import read_run, write_run
+from ensemblab.runs.planned import read_planned
+from ensemblab.runs.record import Divergence, Environment, Inputs, Outcome, Record
 from ensemblab.study import Study
 
 SHAPE = (8, 8, 3)
@@ -91,11 +91,17 @@ def _write_data(folder, classes, test, val, about):
 
 def _write_job(study, job, spec, skill, salt):
     data, rng = read_data(study.data(job.dataset)), np.random.default_rng(zlib.crc32(job.name.encode()))
-    members = job.ine.heads if job.ine else max(1, job.recipe.epochs // job.fge.cycle) if job.fge else 0
+    members = (
+        job.settings["heads"]
+        if job.is_ine
+        else max(1, job.recipe.epochs // job.settings["cycle"])
+        if job.method == "fge"
+        else 0
+    )
     arrays = _arrays(job, data, rng, skill, members)
-    history = _history(job, rng, pace=(2.0 if job.ine else 1.0) + len(salt))
-    networks = [f"member{index}" for index in range(members)] if job.fge else ["final"]
-    kept = ["final", *(f"epoch{epoch}" for epoch in (job.swa.keep if job.swa else ()))]
+    history = _history(job, rng, pace=(2.0 if job.is_ine else 1.0) + len(salt))
+    networks = [f"member{index}" for index in range(members)] if job.method == "fge" else ["final"]
+    kept = ["final", *(f"epoch{epoch}" for epoch in (job.settings.get("keep", []) if "swa_lr" in job.settings else ()))]
     record = Record(
         uid=hashlib.md5(f"{job.name}{salt}".encode()).hexdigest(),
         status="finished",
@@ -113,7 +119,7 @@ def _write_job(study, job, spec, skill, salt):
             finished=history[-1]["seconds"],
             seconds=history[-1]["seconds"],
             steps=job.recipe.epochs,
-            parameters_trained=PARAMETERS * (job.ste.members if job.ste else 1),
+            parameters_trained=PARAMETERS * (job.settings.get("members", 1) if job.code.startswith("ste:") else 1),
             parameters_inference=PARAMETERS * len(networks),
             networks=networks,
             weights={name: f"{job.name}:{name}" for name in kept},
@@ -136,11 +142,13 @@ def _arrays(job, data, rng, skill, members):
         if members:
             each = np.stack(each)
             arrays |= {f"{split}_members": each, f"{split}_logits": each.mean(axis=0)}
-        if job.ine:
+        if job.is_ine:
             arrays[f"{split}_teacher"] = teacher
-    if job.ste and job.ste.members > 1:
-        arrays["activations"] = (rng.normal(size=(4, 24)) + rng.normal(0, 0.5, (job.ste.members, 4, 24))).astype("f4")
-    if job.ine and METHODS[job.method].family == "transfer":
+    if job.code.startswith("ste:") and job.settings.get("members", 1) > 1:
+        arrays["activations"] = (
+            rng.normal(size=(4, 24)) + rng.normal(0, 0.5, (job.settings["members"], 4, 24))
+        ).astype("f4")
+    if job.is_ine and METHODS[job.method].family == "transfer":
         maps = rng.random((members + 1, 3, 4, 4), np.float32)
         arrays |= {"map_images": np.array(data.test.images[:3]), "map_labels": data.test.labels[:3]}
         arrays |= {"map_teacher": maps[0], "map_heads": maps[1:]}
@@ -150,15 +158,19 @@ def _arrays(job, data, rng, skill, members):
 def _history(job, rng, pace):
     rows = []
     for own, epoch in enumerate(job.epochs, 1):
-        accuracy = 90 - 40 / epoch - (6 / own if job.ine else 0) + rng.normal(0, 0.5)
+        accuracy = 90 - 40 / epoch - (6 / own if job.is_ine else 0) + rng.normal(0, 0.5)
         row = {"epoch": epoch, "lr": job.recipe.lr, "train_loss": 1 / epoch, "train_accuracy": accuracy + 5}
         row |= {"heldout_accuracy": accuracy, "heldout_nll": 3 - accuracy / 33, "seconds": own * pace}
-        if job.ine:
+        if job.is_ine:
             row["kl_teacher_student"] = 0.3 + 1 / own + rng.normal(0, 0.02)
-            row |= {"kl_between_students": 0.2 + 0.5 / own} if job.ine.heads > 1 else {}
-        if job.swa and epoch >= job.swa.start and (epoch in job.swa.keep or epoch % 5 == 0):
+            row |= {"kl_between_students": 0.2 + 0.5 / own} if job.settings["heads"] > 1 else {}
+        if (
+            "swa_lr" in job.settings
+            and epoch >= job.settings["start"]
+            and (epoch in job.settings.get("keep", []) or epoch % 5 == 0)
+        ):
             row |= {"average_accuracy": accuracy + 2, "average_nll": 2.9 - accuracy / 33}
-        if job.fge and own % job.fge.cycle == job.fge.cycle // 2:
+        if job.method == "fge" and own % job.settings["cycle"] == job.settings["cycle"] // 2:
             row["ensemble_accuracy"] = accuracy + 1
         rows.append(row)
     return rows

@@ -11,7 +11,7 @@ from ensemblab.analysis.published import published_accuracy, published_gain, pub
 from ensemblab.errors import UserError
 from ensemblab.plan.params import Params
 from ensemblab.plan.planner import make_plan
-from ensemblab.results.folder import read_run
+from ensemblab.runs.folder import read_run
 from synthetic import PARAMETERS, finished_study, params, results_frame, rewrite
 
 GRID = {"datasets": ["toy"], "models": ["cnn"]}

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from ensemblab.data.store import read_data
-from ensemblab.inference.export import export_run
-from ensemblab.inference.predictor import Predictor, read_description
-from ensemblab.results.folder import read_run
+from ensemblab.export.predictor import Predictor, read_description
+from ensemblab.export.write import export_run
+from ensemblab.runs.folder import read_run
 from jobs import job_of, prepared, train
 from studies import edit_params
 

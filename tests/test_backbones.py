@@ -16,8 +16,8 @@ from ensemblab.config.settings import Network
 from ensemblab.errors import UserError
 from ensemblab.models.build import build_network
 from ensemblab.models.classifier import classifier_names
+from ensemblab.models.dry_run import dry_run_network, try_model
 from ensemblab.models.surgery import hidden_layers, replace_dropout
-from ensemblab.models.trial import try_model, try_network
 from scripts.try_timm import try_uses
 
 DEIT = "deit_tiny_distilled_patch16_224"
@@ -132,7 +132,7 @@ def no_downloads(monkeypatch):
 
 def test_a_trial_downloads_nothing_and_draws_nothing(tmp_path, no_downloads):
     before = torch.get_rng_state()
-    try_network(
+    dry_run_network(
         Network(arch=f"timm/{DEIT}", args={"depth": 1}, weights="pretrained"),
         5,
         3,
@@ -165,14 +165,14 @@ def test_a_trial_downloads_nothing_and_draws_nothing(tmp_path, no_downloads):
 )
 def test_a_timm_model_that_cannot_train_is_refused(tmp_path, no_downloads, settings, surgery, message):
     with pytest.raises(UserError, match=message):
-        try_network(Network(**settings), 5, 3, (32, 32), tmp_path, *[surgery] * bool(surgery))
+        dry_run_network(Network(**settings), 5, 3, (32, 32), tmp_path, *[surgery] * bool(surgery))
 
 
 def test_a_fault_in_a_users_file_is_refused_with_its_cause(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     (tmp_path / "faulty_net.py").write_text("def net(classes): return nn.Linear(3, classes)")
     with pytest.raises(UserError, match=r"faulty_net:net cannot be built .*name 'nn' is not defined"):
-        try_network(Network(arch="faulty_net:net"), 5, 3, (8, 8), tmp_path)
+        dry_run_network(Network(arch="faulty_net:net"), 5, 3, (8, 8), tmp_path)
 
 
 class Own(nn.Module):

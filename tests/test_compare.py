@@ -12,12 +12,12 @@ from PIL import Image
 
 from ensemblab.config.keys import key
 from ensemblab.errors import UserError
-from ensemblab.inference.export import export_run
-from ensemblab.inference.predict import write_predictions
+from ensemblab.export.predict import write_predictions
+from ensemblab.export.write import export_run
 from ensemblab.plan.load import parse_params
 from ensemblab.plan.planner import make_plan
 from ensemblab.report.build import build_report
-from ensemblab.results.folder import read_run
+from ensemblab.runs.folder import read_run
 from ensemblab.study import Study
 from jobs import train_all
 from studies import make_study, tiny_params, write_npz

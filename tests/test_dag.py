@@ -12,7 +12,7 @@ import pytest
 from ensemblab.config.plan import read_plan
 from ensemblab.plan.load import read_yaml
 from ensemblab.report.build import build_report
-from ensemblab.results.folder import read_run
+from ensemblab.runs.folder import read_run
 from ensemblab.stages import expand
 from ensemblab.study import Study
 from jobs import job_of, train, train_all

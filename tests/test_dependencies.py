@@ -13,7 +13,6 @@ STAGES = read_yaml(REPOSITORY / "dvc.yaml")["stages"]
 # What cannot change a stage's output, and why.
 EXEMPT = {
     "pipeline/ensemblab/errors.py": "only words failures",
-    "pipeline/ensemblab/moved.py": "only names modules",
     "pipeline/ensemblab/study.py": "only names paths",
     "pipeline/ensemblab/config": "whatever it decides is in the spec, which is a dependency",
 }

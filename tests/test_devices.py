@@ -9,7 +9,7 @@ import torch
 
 from ensemblab.config.methods import METHODS
 from ensemblab.errors import UserError
-from ensemblab.results.folder import read_run
+from ensemblab.runs.folder import read_run
 from ensemblab.training import device, optimizer
 from ensemblab.training.checkpoint import Checkpoints
 from ensemblab.training.device import Runtime, find_device, set_up

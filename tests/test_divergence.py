@@ -8,14 +8,14 @@ import pytest
 from ensemblab.analysis.findings import analyse
 from ensemblab.config.plan import read_plan, write_plan
 from ensemblab.errors import Diverged, UserError
-from ensemblab.inference.export import export_run
+from ensemblab.export.write import export_run
 from ensemblab.methods.sgd import Sgd
 from ensemblab.report import build
 from ensemblab.report.answer import answer
 from ensemblab.report.notes import find_caveats
-from ensemblab.results.divergence import warn_of_divergence
-from ensemblab.results.folder import read_run
-from ensemblab.results.planned import read_planned
+from ensemblab.runs.divergence import warn_of_divergence
+from ensemblab.runs.folder import read_run
+from ensemblab.runs.planned import read_planned
 from jobs import job_of, train
 from synthetic import diverge, finished_study, params
 

@@ -18,7 +18,7 @@ from typer.main import get_command
 from typer.testing import CliRunner
 
 from ensemblab.cli.app import app
-from ensemblab.inference.export import export_run
+from ensemblab.export.write import export_run
 from ensemblab.plan.load import load_params, parse_params, read_yaml
 from ensemblab.plan.params import Params
 from ensemblab.plan.planner import make_plan

@@ -24,16 +24,16 @@ from ensemblab.config.plan import write_plan
 from ensemblab.data.store import read_data
 from ensemblab.errors import UserError
 from ensemblab.evaluation.corruptions import corrupt
-from ensemblab.evaluation.questions import questions
-from ensemblab.evaluation.sitting import evaluate
+from ensemblab.evaluation.evaluate import evaluate
+from ensemblab.evaluation.inputs import inputs_of
 from ensemblab.methods import built_in
 from ensemblab.models.build import build_network
 from ensemblab.plan.load import load_params, read_yaml
 from ensemblab.plan.planner import make_plan
 from ensemblab.report.build import build_report
-from ensemblab.results.exams import planned_exams
-from ensemblab.results.folder import read_run
-from ensemblab.results.planned import read_planned
+from ensemblab.runs.folder import read_run
+from ensemblab.runs.planned import read_planned
+from ensemblab.runs.predictions import planned_test_sets
 from ensemblab.sources.prepare import SAMPLE
 from ensemblab.studies.scaffold import presets
 from ensemblab.study import Study
@@ -91,8 +91,12 @@ def table(study, name):
 
 
 def asked(field, kind, dataset):
-    (exam,) = (exam for exam in planned_exams(*field)["toy"] if (exam.kind, exam.dataset) == (kind, dataset))
-    found = questions(field[0], exam, "toy", torch.device("cpu"))
+    (test_set,) = (
+        test_set
+        for test_set in planned_test_sets(*field)["toy"]
+        if (test_set.kind, test_set.dataset) == (kind, dataset)
+    )
+    found = inputs_of(field[0], test_set, "toy", torch.device("cpu"))
     return torch.cat(list(found.chunks())), found.columns
 
 
@@ -267,7 +271,7 @@ def test_weights_that_are_not_those_scored_are_refused(field, study):
 def test_a_mistake_is_named(study, changes, message):
     edit_params(study, **changes)
     with pytest.raises(UserError, match=message):
-        planned_exams(study, prepared(study))
+        planned_test_sets(study, prepared(study))
 
 
 @pytest.mark.parametrize("name", CORRUPTIONS)

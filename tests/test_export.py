@@ -19,9 +19,9 @@ from scipy.special import softmax
 
 from ensemblab.data.store import read_data
 from ensemblab.errors import UserError
-from ensemblab.inference.export import export_run
-from ensemblab.inference.predict import write_predictions
-from ensemblab.results.folder import read_run
+from ensemblab.export.predict import write_predictions
+from ensemblab.export.write import export_run
+from ensemblab.runs.folder import read_run
 from jobs import job_of, prepared, train
 from studies import edit_params, environment, run
 

@@ -12,9 +12,9 @@ import pytest
 
 from ensemblab import load_export
 from ensemblab.errors import UserError
-from ensemblab.inference.export import export_run
-from ensemblab.inference.predict import write_predictions
-from ensemblab.results.folder import weights_file
+from ensemblab.export.predict import write_predictions
+from ensemblab.export.write import export_run
+from ensemblab.runs.folder import weights_file
 from jobs import job_of, prepared, train
 from studies import edit_params
 

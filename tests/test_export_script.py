@@ -20,11 +20,11 @@ from scipy.special import log_softmax, softmax
 from ensemblab import load_export
 from ensemblab.analysis.results import collect_results
 from ensemblab.errors import UserError
-from ensemblab.inference import classify
-from ensemblab.inference.export import export_run
-from ensemblab.inference.predict import write_predictions
-from ensemblab.results.folder import read_run
-from ensemblab.results.planned import read_planned
+from ensemblab.export import classify
+from ensemblab.export.predict import write_predictions
+from ensemblab.export.write import export_run
+from ensemblab.runs.folder import read_run
+from ensemblab.runs.planned import read_planned
 from ensemblab.sources.images import load_image
 from jobs import train_all
 from studies import make_study, tiny_params

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from ensemblab.data.store import read_info
-from ensemblab.results.planned import read_planned
+from ensemblab.runs.planned import read_planned
 from ensemblab.training.flops import Counter, inference_flops
 from jobs import job_of
 

@@ -12,12 +12,12 @@ from ensemblab.data import folds
 from ensemblab.data.about import read_about
 from ensemblab.data.store import read_data
 from ensemblab.errors import UserError
-from ensemblab.inference.export import export_run
+from ensemblab.export.write import export_run
 from ensemblab.plan.load import load_params
 from ensemblab.plan.planner import make_plan
 from ensemblab.report import build
 from ensemblab.report.advice import advise
-from ensemblab.results.folder import read_run
+from ensemblab.runs.folder import read_run
 from ensemblab.sources.prepare import prepare
 from ensemblab.study import Study
 from jobs import train_all

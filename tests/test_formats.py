@@ -22,13 +22,13 @@ from ensemblab.config.methods import METHODS
 from ensemblab.config.pin import read_pin
 from ensemblab.config.plan import read_plan
 from ensemblab.errors import UserError
-from ensemblab.evaluation.sitting import evaluate
-from ensemblab.inference.export import export_run
-from ensemblab.inference.predict import write_predictions
+from ensemblab.evaluation.evaluate import evaluate
+from ensemblab.export.predict import write_predictions
+from ensemblab.export.write import export_run
 from ensemblab.plan.load import load_params
 from ensemblab.plan.planner import make_plan
 from ensemblab.report.build import build_report
-from ensemblab.results.folder import read_run
+from ensemblab.runs.folder import read_run
 from ensemblab.stages.choose import choose_all
 from ensemblab.study import Study
 from studies import REPOSITORY

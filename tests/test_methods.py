@@ -11,13 +11,13 @@ from safetensors.torch import load_file, save_file
 from ensemblab.config.search import Range
 from ensemblab.data.store import read_data
 from ensemblab.errors import UserError
-from ensemblab.inference.predictor import Description, Part, Predictor
+from ensemblab.export.predictor import Description, Part, Predictor
 from ensemblab.methods import built_in
 from ensemblab.models.members import pool
+from ensemblab.plan.dry_run import dry_run_networks
 from ensemblab.plan.load import load_params
 from ensemblab.plan.planner import make_plan
-from ensemblab.plan.trying import try_networks
-from ensemblab.results.folder import read_run, weights_file
+from ensemblab.runs.folder import read_run, weights_file
 from ensemblab.tracking.store import open_store
 from ensemblab.tracking.sync import sync
 from ensemblab.training import optimizer
@@ -63,7 +63,7 @@ def jobs(tmp_path_factory):
         arms = {arm: ARMS[arm][0] for network, arm in PAIRS if network == name}
         study = comparing(tmp_path_factory.mktemp(name), model, arms, precision="float32")
         plan = prepared(study)
-        try_networks(plan, study)
+        dry_run_networks(plan, study)
         for job in plan.jobs:
             train(study, plan, job)
             found[name, job.arm] = study, job, read_run(study.run(job.name))
@@ -251,4 +251,4 @@ def test_a_pairing_that_cannot_work_is_refused_before_training(tmp_path, model, 
     study = comparing(tmp_path, model, arms, students)
     (study.networks / "windows.py").write_text(WINDOWS)
     with pytest.raises(UserError, match=message):
-        try_networks(make_plan(load_params(study), study), study)
+        dry_run_networks(make_plan(load_params(study), study), study)

@@ -188,7 +188,7 @@ def test_a_variant_wins_over_an_override_which_wins_over_its_section():
     planned = jobs(plan_with({"overrides": overrides, "ine.noise": 0.5, "ine.variants": {"m1": {"heads": 1}}}))
     for arm, heads in (("ine-plain", 4), ("ine-m1", 1)):
         job = planned[f"fashion/cnn/{arm}/seed1"]
-        assert (job.ine.heads, job.recipe.lr, job.ine.noise) == (heads, 0.3, 0.5)
+        assert (job.settings["heads"], job.recipe.lr, job.settings["noise"]) == (heads, 0.3, 0.5)
 
 
 def test_skipping_drops_what_builds_on_a_method_and_the_teachers_that_nothing_needs():

@@ -7,13 +7,13 @@ import torch
 from torch.nn import functional as F
 
 from ensemblab.errors import UserError
-from ensemblab.inference.export import export_run
+from ensemblab.export.write import export_run
 from ensemblab.methods.probe import STRENGTHS
 from ensemblab.models.classifier import output_layers
 from ensemblab.plan.load import parse_params
 from ensemblab.plan.planner import make_plan
 from ensemblab.report.build import build_report
-from ensemblab.results.folder import read_run
+from ensemblab.runs.folder import read_run
 from ensemblab.study import Study
 from jobs import job_of, prepared, train_all, trainer_of
 from studies import make_study, tiny_params, write_npz

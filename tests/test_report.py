@@ -17,7 +17,7 @@ from ensemblab.errors import UserError
 from ensemblab.report.build import build_report
 from ensemblab.report.tables.formats import as_markdown
 from ensemblab.report.tables.published import published_tables
-from ensemblab.results.folder import read_run
+from ensemblab.runs.folder import read_run
 from synthetic import finished_study, params, results_frame, rewrite
 
 AWKWARD = r"a_b 5% & <i>|$x^$ \no #1 {*[~`"

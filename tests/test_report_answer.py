@@ -15,7 +15,7 @@ from ensemblab.report.tables.classes import export_table
 from ensemblab.report.tables.differences import conclusion_table, difference_tables
 from ensemblab.report.tables.formats import as_csv, as_markdown
 from ensemblab.report.tables.summary import summary_table
-from ensemblab.results.folder import read_run, write_run
+from ensemblab.runs.folder import read_run, write_run
 from ensemblab.study import Study
 from synthetic import finished_study, params, rewrite
 

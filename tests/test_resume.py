@@ -11,9 +11,9 @@ import pytest
 from ensemblab.config.methods import METHODS
 from ensemblab.config.numerics import Numerics
 from ensemblab.errors import plain_errors
-from ensemblab.results import files
-from ensemblab.results.folder import read_run
-from ensemblab.results.live import live_files, read_live
+from ensemblab.runs import files
+from ensemblab.runs.folder import read_run
+from ensemblab.runs.live import live_files, read_live
 from ensemblab.training import checkpoint
 from jobs import job_of, prepared, train, train_until_killed
 from studies import edit_params, environment, run

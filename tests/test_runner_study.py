@@ -14,11 +14,11 @@ import pytest
 from distributed import Client
 
 from ensemblab.errors import UserError
-from ensemblab.results.folder import read_run
 from ensemblab.runner import worker
 from ensemblab.runner.cluster import open_pool
 from ensemblab.runner.placement import Resources
 from ensemblab.runner.run import raise_failures, run_stages
+from ensemblab.runs.folder import read_run
 from ensemblab.study import Study
 from ensemblab.tracking.store import UID, open_store
 from studies import REPOSITORY, environment, make_study, run, tiny_params, write_npz

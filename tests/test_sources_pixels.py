@@ -14,10 +14,10 @@ from ensemblab.config.specs import DataSpec
 from ensemblab.data.about import read_about
 from ensemblab.data.store import read_data
 from ensemblab.errors import UserError
-from ensemblab.inference.export import export_run
-from ensemblab.inference.predict import write_predictions
+from ensemblab.export.predict import write_predictions
+from ensemblab.export.write import export_run
 from ensemblab.plan.load import parse_params
-from ensemblab.results.folder import read_run
+from ensemblab.runs.folder import read_run
 from ensemblab.sources.images import fit
 from ensemblab.sources.prepare import prepare
 from ensemblab.sources.survey import survey

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from ensemblab.errors import UserError
-from ensemblab.results.record import Outcome, Record
+from ensemblab.runs.record import Outcome, Record
 from ensemblab.study import Study
 from ensemblab.sweeps.experiments import (
     check_own_data,
@@ -99,7 +99,7 @@ def test_validation_accuracy_of_the_affected_methods_ranks_and_nll_breaks_a_tie(
     one, two, four = points(study, "ine.heads=1,2,4")
     ranking = rank(
         [
-            tried(one, lambda job: scores(60, test=99.25) if job.ine else scores(100)),
+            tried(one, lambda job: scores(60, test=99.25) if job.is_ine else scores(100)),
             tried(two, lambda job: scores(70 + job.seed, nll=0.9, test=10)),
             tried(four, lambda job: scores(74 - job.seed, nll=0.8, test=5)),
         ]

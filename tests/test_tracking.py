@@ -14,8 +14,8 @@ import pytest
 
 from ensemblab.errors import without_credentials
 from ensemblab.report.build import build_report
-from ensemblab.results.folder import read_run
-from ensemblab.results.live import live_files, read_live
+from ensemblab.runs.folder import read_run
+from ensemblab.runs.live import live_files, read_live
 from ensemblab.study import Study
 from ensemblab.tracking.dashboard import serving
 from ensemblab.tracking.store import open_store

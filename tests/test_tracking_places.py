@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from ensemblab.results.folder import read_run
-from ensemblab.results.live import live_file, owner_lock, publish
-from ensemblab.results.record import Progress
+from ensemblab.runs.folder import read_run
+from ensemblab.runs.live import live_file, owner_lock, publish
+from ensemblab.runs.record import Progress
 from ensemblab.study import Study
 from ensemblab.tracking.mirror import mirror
 from ensemblab.tracking.store import open_store

@@ -11,8 +11,8 @@ from torch.nn import functional as F
 from ensemblab import build_model
 from ensemblab.config.methods import METHODS
 from ensemblab.errors import UserError
-from ensemblab.results.folder import read_run, weights_file
-from ensemblab.results.planned import read_planned
+from ensemblab.runs.folder import read_run, weights_file
+from ensemblab.runs.planned import read_planned
 from ensemblab.training import optimizer
 from ensemblab.training.device import set_up
 from ensemblab.training.randomness import generator
@@ -36,7 +36,7 @@ def test_every_single_network_method_takes_the_same_number_of_optimiser_steps(co
         teacher = counted[job.teacher.run] if job.teacher else 0
         if job.method == "ine_plus":  # its teacher is the SWA run as it stood at that epoch
             teacher = teacher * int(job.teacher.weights.removeprefix("epoch")) // 5
-        assert teacher + counted[job.name] == (3 if job.ste else 5) * STEPS_PER_EPOCH, job.name
+        assert teacher + counted[job.name] == (3 if job.code.startswith("ste:") else 5) * STEPS_PER_EPOCH, job.name
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_in_float32_the_fast_loop_follows_a_plain_one_on_the_same_batches(traine
 
 def test_swa_is_the_mean_of_the_epochs_ends_with_batchnorm_recomputed(trained, tmp_path):
     study, plan = trained
-    job = changed(job_of(plan, "swa"), precision="float32", swa__start=2)
+    job = changed(job_of(plan, "swa"), precision="float32", settings__start=2)
     trainer = trainer_of(study, job, tmp_path)
     ends = [copy.deepcopy(trainer.method.model.state_dict()) for _ in trainer.epochs()]
     trainer.method.finish()
@@ -122,7 +122,7 @@ def test_ine_saves_folded_logits_that_are_the_mean_of_its_heads_and_both_kl_curv
 
 def test_fge_takes_a_member_in_the_middle_of_each_cycle_and_averages_probabilities(copied):
     study, plan = copied
-    job = changed(job_of(plan, "fge"), recipe__epochs=7, fge__cycle=4)
+    job = changed(job_of(plan, "fge"), recipe__epochs=7, settings__cycle=4)
     assert train(study, plan, job).outcome.networks == ["epoch5", "epoch9"]
     run = read_run(study.run(job.name))
     members = softmax(run.array("test_members"), -1)
@@ -158,14 +158,14 @@ def test_how_often_the_average_is_looked_at_changes_no_result(copied):
     study, plan = copied
     job = job_of(plan, "swa")
     before = read_run(study.run(job.name)).array("test_logits")
-    train(study, plan, changed(job, swa__evaluate_every=1, swa__keep=[]))
+    train(study, plan, changed(job, settings=job.settings | {"evaluate_every": 1, "keep": []}))
     np.testing.assert_array_equal(read_run(study.run(job.name)).array("test_logits"), before)
 
 
 def test_a_non_finite_loss_names_the_step(copied):
     study, plan = copied
     with pytest.raises(UserError, match=r"no longer finite at step \d "):
-        train(study, plan, changed(job_of(plan, "ine"), recipe__lr=1e6, ine__strength=1e6))
+        train(study, plan, changed(job_of(plan, "ine"), recipe__lr=1e6, settings__strength=1e6))
 
 
 def test_compiling_happens_once_whatever_the_rate_and_the_last_batch(trained, tmp_path, monkeypatch):

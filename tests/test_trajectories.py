@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ensemblab.results.folder import read_run
+from ensemblab.runs.folder import read_run
 from jobs import TRAINED, every_family, job_of, train_all, with_other_methods
 from recording import recorded, train_every_method, trajectory
 from studies import REPOSITORY, make_study

@@ -21,7 +21,7 @@ from ensemblab.plan.load import parse_params
 from ensemblab.plan.planner import make_plan
 from ensemblab.report.build import build_report
 from ensemblab.report.tables.tuning import _entries
-from ensemblab.results.folder import read_run
+from ensemblab.runs.folder import read_run
 from ensemblab.stages import train as stage
 from ensemblab.stages.choose import choose_all
 from ensemblab.studies.estimate import random_data

@@ -3,7 +3,7 @@
 import re
 
 from ensemblab.config.plan import read_plan
-from ensemblab.results.folder import read_run
+from ensemblab.runs.folder import read_run
 from studies import edit_params, make_study, run, tiny_params, write_npz
 
 

@@ -15,7 +15,7 @@ import pytest
 from ensemblab import __version__
 from ensemblab.config.plan import read_plan
 from ensemblab.errors import UserError
-from ensemblab.results.folder import read_run
+from ensemblab.runs.folder import read_run
 from ensemblab.studies import upgrade
 from ensemblab.study import Study
 from studies import REPOSITORY, edit_params, run
@@ -81,7 +81,7 @@ def test_an_interrupted_upgrade_is_finished_by_the_next_and_nothing_is_trained_a
     assert trained(run(old, "dvc", "repro", **OFF).stdout) == []
     assert (pd.read_csv(old.reports / "runs.csv")[["shift_accuracy", "flops_inference"]] > 0).all(axis=None)
     record = read_run(old.run("toy/cnn/ine-plain/seed1")).record
-    assert (record.format, record.job.ine.heads, record.job in read_plan(old).jobs) == (1, 1, True)
+    assert (record.format, record.job.settings["heads"], record.job in read_plan(old).jobs) == (1, 1, True)
 
 
 def test_edits_to_its_copy_of_the_code_stop_the_upgrade_or_are_set_aside(old):

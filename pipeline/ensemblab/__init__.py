@@ -3,8 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from ensemblab import moved
-
 __version__ = "0.2.0"
 __all__ = [
     "Method",
@@ -19,7 +17,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from ensemblab.inference.predictor import load_export
+    from ensemblab.export.predictor import load_export
     from ensemblab.methods.objectives import ine_loss
     from ensemblab.models.build import build_model
     from ensemblab.models.heads import SplitHeads
@@ -34,12 +32,10 @@ _HOMES = {
     "build_model": "models.build",
     "fold": "models.surgery",
     "ine_loss": "methods.objectives",
-    "load_export": "inference.predictor",
+    "load_export": "export.predictor",
     "split_classifier": "models.surgery",
     "use_ste": "models.surgery",
 }
-
-moved.keep_importable()
 
 
 def __getattr__(name: str) -> object:

@@ -9,7 +9,7 @@ from ensemblab.analysis.results import Result, arm_key
 from ensemblab.analysis.statistics import Spread
 from ensemblab.config.methods import MethodInfo
 from ensemblab.config.specs import Job, Plan
-from ensemblab.results.record import Record
+from ensemblab.runs.record import Record
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")

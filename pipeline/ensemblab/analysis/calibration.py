@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ensemblab.analysis.logits import Logits, blocks, pooled, summed
 from ensemblab.analysis.metrics import Floats, Labels
-from ensemblab.results import scores
+from ensemblab.runs import scores
 
 TEMPERATURES = (0.01, 100.0)
 MISTAKES = 3  # the fewest that a temperature is fitted on; with two, it can still treble the NLL

@@ -7,7 +7,7 @@ import numpy as np
 
 from ensemblab.analysis.arms import Arm
 from ensemblab.analysis.metrics import Floats
-from ensemblab.results.record import Row
+from ensemblab.runs.record import Row
 
 Histories = Mapping[str, list[Row]]  # by run name
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from ensemblab.analysis.arms import Arm, Setting, arm_label, grouped
 from ensemblab.config.folds import whole_model
 from ensemblab.config.specs import Plan
-from ensemblab.results.ensembles import ensembles
-from ensemblab.results.folder import Run
+from ensemblab.runs.ensembles import ensembles
+from ensemblab.runs.folder import Run
 
 
 def diverged_arms(plan: Plan, runs: Mapping[str, Run]) -> list[Arm]:

@@ -15,7 +15,7 @@ from ensemblab.analysis.metrics import Floats
 from ensemblab.analysis.results import Result
 from ensemblab.analysis.sampling import Sample
 from ensemblab.analysis.statistics import LEVEL, critical_t
-from ensemblab.results.folder import Run
+from ensemblab.runs.folder import Run
 
 GUESSING, UNSTABLE = "No skill shown", "Unstable training"
 FALL, ERRORS = 10.0, 3.0  # a fall in accuracy counts beyond both so many points and so many standard errors

@@ -16,8 +16,8 @@ from ensemblab.analysis.sampling import groups_of, read_groups
 from ensemblab.analysis.tuning import TunedArm, tuned_arms
 from ensemblab.config.folds import whole_model
 from ensemblab.config.specs import Plan
-from ensemblab.results.folder import Run
-from ensemblab.results.planned import read_planned
+from ensemblab.runs.folder import Run
+from ensemblab.runs.planned import read_planned
 from ensemblab.study import Study
 
 

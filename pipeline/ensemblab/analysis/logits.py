@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 
 from ensemblab.errors import UserError
-from ensemblab.results import scores
-from ensemblab.results.folder import Run
+from ensemblab.runs import scores
+from ensemblab.runs.folder import Run
 
 BLOCK = 2**21  # numbers
 

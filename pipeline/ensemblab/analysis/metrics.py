@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ensemblab.analysis.logits import Logits, blocks
-from ensemblab.results import scores
+from ensemblab.runs import scores
 
 Floats = NDArray[np.float64]
 Labels = NDArray[np.int64]

@@ -82,10 +82,10 @@ def published_baseline(arm: Arm) -> Baseline | None:
 def published_accuracy(arm: Arm) -> Published | None:
     if (setting := _paper_setting(arm)) is None:
         return None
-    (source, arch), method, ine = setting, arm.info.id, arm.job.ine
-    if method == "ine" and ine and ine.objective == "none" and ine.heads == 2 and setting in _NO_DISTILLATION:
+    (source, arch), method, ine = setting, arm.info.id, arm.job.settings
+    if method == "ine" and ine["objective"] == "none" and ine["heads"] == 2 and setting in _NO_DISTILLATION:
         return Published(*_NO_DISTILLATION[source, arch], _BUDGET[arch], "Section 4.2")
-    if method == "ine_plus" and ine and ine.objective != "none" and ine.heads == 32 and setting == _CIFAR[0]:
+    if method == "ine_plus" and ine["objective"] != "none" and ine["heads"] == 32 and setting == _CIFAR[0]:
         return Published(73.18, None, _BUDGET[arch], "Section 4.4.1")
     if not _as_in_tables(arm):
         return None
@@ -115,15 +115,15 @@ def published_gain(arm: Arm) -> float | None:
 
 def _as_in_tables(arm: Arm) -> bool:
     """Tables 3 and 4 have M = 2. Table 5 does not give its M."""
-    ine = arm.job.ine
-    if arm.variant or ine is None:
+    ine = arm.job.settings
+    if arm.variant or not arm.job.is_ine:
         return not arm.variant
-    return ine.objective != "none" and (ine.heads == 2 or arm.info.family == "transfer")
+    return ine["objective"] != "none" and (ine["heads"] == 2 or arm.info.family == "transfer")
 
 
 def _paper_setting(arm: Arm) -> tuple[str, str] | None:
     """Only the papers' sections follow their protocols, and then only without an extension of ours."""
-    extended = arm.job.ine and arm.job.ine.head_init != "random"
+    extended = arm.job.is_ine and arm.job.settings["head_init"] != "random"
     return None if arm.job.arm or extended else _stock_setting(arm)
 
 

@@ -11,17 +11,14 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ensemblab import moved
 from ensemblab.analysis import metrics
 from ensemblab.analysis.calibration import Outputs, ensemble_equivalent, ensemble_nlls, ensemble_of, scaled_nll
 from ensemblab.analysis.confidence import abstaining
 from ensemblab.analysis.logits import stored, stored_members, unusable, votes
 from ensemblab.config.methods import MethodInfo
 from ensemblab.config.specs import Job, Plan
-from ensemblab.results.ensembles import Ensemble, ensembles
-from ensemblab.results.folder import Run
-
-__getattr__ = moved.names(INE_PLUS_PLUS="retired.INE_PLUS_PLUS", DEEP_ENSEMBLE="retired.DEEP_ENSEMBLE")
+from ensemblab.runs.ensembles import Ensemble, ensembles
+from ensemblab.runs.folder import Run
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""A result's scores on shifted and unfamiliar images, from its answers in evaluation/."""
+"""A result's scores on shifted and unfamiliar images, from its predictions in evaluation/."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ from ensemblab.analysis.results import Result
 from ensemblab.config.evaluation import CORRUPTIONS, SEVERITIES
 from ensemblab.config.specs import Plan
 from ensemblab.errors import UserError
-from ensemblab.results.exams import Answers, Exam, planned_exams, read_answers
+from ensemblab.runs.predictions import StoredPredictions, TestSet, planned_test_sets, read_predictions
 from ensemblab.study import Study
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -23,37 +23,41 @@ _DETECTORS = {"confidence": (1, ""), "entropy": (-1, "_entropy"), "information":
 
 
 def with_evaluation(study: Study, plan: Plan, results: Sequence[Result]) -> list[Result]:
-    """Refuses if a result lacks answers, or has those of other weights or images."""
-    exams, examined = planned_exams(study, plan), []
+    """Refuses if a result lacks predictions, or has those of other weights or images."""
+    test_sets, evaluated = planned_test_sets(study, plan), []
     for result in results:
-        found = {exam: _answers(study, result, exam) for exam in exams.get(result.dataset, ())}
-        examined.append(_scored(result, found) if found else result)
-    return examined
+        found = {test_set: _predictions(study, result, test_set) for test_set in test_sets.get(result.dataset, ())}
+        evaluated.append(_scored(result, found) if found else result)
+    return evaluated
 
 
-def _answers(study: Study, result: Result, exam: Exam) -> Answers:
-    path = exam.file(study, result.run)
-    if (answers := read_answers(path, exam.key(result.uid))) is None:
+def _predictions(study: Study, result: Result, test_set: TestSet) -> StoredPredictions:
+    path = test_set.file(study, result.run)
+    if (predictions := read_predictions(path, test_set.key(result.uid))) is None:
         raise UserError(f"{path} is missing, damaged or out of date. Run `dvc repro`, or `dvc repro -f -s evaluate`.")
-    return answers
+    return predictions
 
 
-def _scored(result: Result, found: Mapping[Exam, Answers]) -> Result:
+def _scored(result: Result, found: Mapping[TestSet, StoredPredictions]) -> Result:
     (_, clean), *others = found.items()
     scores: dict[str, float] = {}
     parts: dict[str, dict[str, Floats]] = {}
-    for exam, arrays in ((exam, answers.arrays) for exam, answers in others if exam.kind != "ood"):
+    for test_set, arrays in (
+        (test_set, predictions.arrays) for test_set, predictions in others if test_set.kind != "ood"
+    ):
         right, image = 100.0 * (arrays["predicted"] == arrays["labels"]), arrays["image"]
-        if exam.kind == "shift":
+        if test_set.kind == "shift":
             scores |= _under_corruption(arrays)
             for name, values in (("shift_accuracy", right), ("shift_nll", arrays["nll"])):
-                parts[name] = {exam.dataset: np.bincount(image, values) / np.bincount(image)}
+                parts[name] = {test_set.dataset: np.bincount(image, values) / np.bincount(image)}
         else:
-            scores |= {f"shifted_{name}.{exam.dataset}": value for name, value in _quality(arrays).items()}
+            scores |= {f"shifted_{name}.{test_set.dataset}": value for name, value in _quality(arrays).items()}
             by_image = np.full(image.max() + 1, np.nan)  # those of held-out classes were not shown
             by_image[image] = right
-            parts[f"shifted_accuracy.{exam.dataset}"] = {exam.dataset: by_image}
-    if unfamiliar := {exam.dataset: answers.arrays for exam, answers in others if exam.kind == "ood"}:
+            parts[f"shifted_accuracy.{test_set.dataset}"] = {test_set.dataset: by_image}
+    if unfamiliar := {
+        test_set.dataset: predictions.arrays for test_set, predictions in others if test_set.kind == "ood"
+    }:
         scores |= _detection(clean.arrays, unfamiliar)
         parts["ood_auroc"] = _placements(result.dataset, clean.arrays, unfamiliar)
     return replace(

@@ -15,7 +15,7 @@ def export(
     onnx: Annotated[bool, typer.Option("--onnx", help="Also write model.onnx.")] = False,
 ) -> None:
     """Save a run as weights, a torch.export program, a script that classifies photos, and an MLflow model."""
-    from ensemblab.inference.export import export_run
+    from ensemblab.export.write import export_run
 
     export_run(Study.here(), run, folder, onnx)
     print(f"Exported {run} to {folder}")
@@ -28,6 +28,6 @@ def predict(
     calibrated: Annotated[bool, typer.Option("--calibrated", help="Apply the fitted temperature.")] = False,
 ) -> None:
     """Print each image's predicted class as CSV."""
-    from ensemblab.inference.predict import write_predictions
+    from ensemblab.export.predict import write_predictions
 
     write_predictions(model, images, top, sys.stdout, calibrated)

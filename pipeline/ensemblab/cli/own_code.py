@@ -8,11 +8,10 @@ import re
 import sys
 from pathlib import Path
 
-from ensemblab import __version__, moved
+from ensemblab import __version__
 from ensemblab.errors import UserError
 from ensemblab.study import Study
 
-__getattr__ = moved.names(NEED_NO_STUDY="retired.NEED_NO_STUDY")
 PACKAGE = Path(__file__).resolve().parent.parent
 ALWAYS_INSTALLED = (None, "init", "predict", "upgrade")
 START = """

@@ -83,9 +83,9 @@ def check(
 ) -> None:
     """Validate params.yaml, and list the jobs and which are stale. Trains nothing."""
     from ensemblab.config.pin import require_pinned
+    from ensemblab.plan.dry_run import dry_run_networks
     from ensemblab.plan.load import load_params
     from ensemblab.plan.planner import make_plan
-    from ensemblab.plan.trying import try_networks
     from ensemblab.runner.staleness import stale_jobs
     from ensemblab.studies.estimate import duration, estimate_seconds
     from ensemblab.sweeps.experiments import warn_of_untracked_source
@@ -94,7 +94,7 @@ def check(
     study = Study.here()
     require_pinned(study)
     plan = make_plan(load_params(study), study)
-    try_networks(plan, study)
+    dry_run_networks(plan, study)
     try:
         find_device()
     except UserError as error:  # the jobs may run on another machine

@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ensemblab import moved
 from ensemblab.config.choices import read_choices, stage_key, with_choices
 from ensemblab.config.keys import key
 from ensemblab.config.methods import FAMILIES
@@ -14,7 +13,6 @@ from ensemblab.study import Study
 
 NO_JOB = b"null\n"  # in place of a key, for a stage that DVC has and the plan has not
 LISTED = ("tune", "tune_student", "train", "student")  # the groups whose stages grids.json lists one by one
-__getattr__ = moved.names(make_plan="plan.planner.make_plan")
 
 
 def write_plan(plan: Plan, study: Study) -> None:

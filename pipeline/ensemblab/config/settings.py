@@ -4,15 +4,6 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
-from ensemblab import moved
-
-__getattr__ = moved.names(
-    Distillation="methods.ine.Ine.Settings",
-    Fge="plan.params.FgeSection",
-    SteLayers="methods.ste.Ste.Settings",
-    Penalty="methods.transfer.L2Sp.Settings",
-)
-
 Share = Annotated[float, Field(gt=0, lt=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Positive = Annotated[float, Field(gt=0, le=1e6)]

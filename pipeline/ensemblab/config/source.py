@@ -8,14 +8,14 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent.parent
 # These word messages or move files, and compute nothing.
-SILENT_MODULES = {"ensemblab.errors", "ensemblab.results.files", "ensemblab.training.gpus"}
+SILENT_MODULES = {"ensemblab.errors", "ensemblab.runs.files", "ensemblab.training.gpus"}
 SILENT_CALLS = {"print", "warn"}
 SILENT_FIELDS = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx", "msg"}
 # What a method declares reaches its numbers through the spec, if at all. So do the values of settings.
 DECLARATIONS = {"id", "label", "baselines", "capturable", "starts_from", "recipe_defaults", "search", "can_teach"}
 DECLARATIONS |= {"rate_settings", "tuned"}
 SPECS = {"Settings", "Job", "Recipe", "Network", "Teacher"}
-JOB_NAMES = {"name", "stage", "__getattr__", "model_copy", "_from_format_1"}
+JOB_NAMES = {"name", "stage", "is_ine", "_from_format_1"}
 METHOD = ("ensemblab.training.method", "Method")
 
 Name = tuple[str, str]  # a module, and a name at its top level

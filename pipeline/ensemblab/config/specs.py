@@ -4,12 +4,10 @@ A spec holds every setting that can change its stage's output and no other, so D
 the stages that an edit affects.
 """
 
-from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Literal
 
 from pydantic import Field, JsonValue, model_validator
 
-from ensemblab import moved
 from ensemblab.config import format1
 from ensemblab.config.evaluation import Evaluate
 from ensemblab.config.methods import METHODS, MethodInfo, run_name, stage_name
@@ -17,7 +15,6 @@ from ensemblab.config.pixels import Fit, Intensity
 from ensemblab.config.search import Space
 from ensemblab.config.settings import Network, Precision, Recipe, Settings
 
-__getattr__ = moved.names(Averaging="config.format1.Averaging")
 OWN = "methods."  # how a job's `code` starts if its class is in the study's methods/
 TUTOR = ".teacher"  # how the folder ends of the run that students' trials start from
 Score = Literal["accuracy", "balanced_accuracy"]
@@ -106,6 +103,10 @@ class Job(Settings):
         return stage_name(self.dataset, self.model, self.method, self.variant, self.seed)
 
     @property
+    def is_ine(self) -> bool:
+        return self.code in ("ine:Ine", "ine_l2sp:IneL2Sp")
+
+    @property
     def epochs(self) -> range:
         """The epochs of the budget that this job trains, counted from 1."""
         before = self.teacher.epochs if self.teacher else 0
@@ -115,14 +116,6 @@ class Job(Settings):
     @classmethod
     def _from_format_1(cls, job: object) -> object:
         return format1.migrated(job) if isinstance(job, dict) else job
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in format1.SECTIONS:
-            return super().__getattr__(name)  # type: ignore[misc]
-        return format1.section(name, self.settings, self.recipe.lr) if self.method in METHODS else None
-
-    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
-        return super().model_copy(update=format1.changes(update or {}, self.settings, self.recipe), deep=deep)
 
 
 class Trial(Settings):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ensemblab.config.search import Range
 from ensemblab.config.specs import Job
 from ensemblab.models.members import pool
-from ensemblab.results.record import Row
+from ensemblab.runs.record import Row
 from ensemblab.training.method import Fault, Method
 from ensemblab.training.metrics import scores
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ensemblab.config.settings import Share
-from ensemblab.results.record import Row
+from ensemblab.runs.record import Row
 from ensemblab.training.method import Delivery, Method
 from ensemblab.training.metrics import scores
 from ensemblab.training.workbench import Workbench

@@ -12,7 +12,7 @@ from ensemblab.config.search import Range
 from ensemblab.config.settings import Positive
 from ensemblab.config.specs import Job
 from ensemblab.models.members import Members
-from ensemblab.results.record import Row
+from ensemblab.runs.record import Row
 from ensemblab.training.method import Delivery, Fault, Method
 from ensemblab.training.metrics import accuracy, scores
 from ensemblab.training.schedules import triangle

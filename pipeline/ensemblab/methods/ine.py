@@ -14,7 +14,7 @@ from ensemblab.config.specs import Job
 from ensemblab.methods.objectives import ine_loss
 from ensemblab.models.members import Members
 from ensemblab.models.surgery import split_classifier
-from ensemblab.results.record import Row
+from ensemblab.runs.record import Row
 from ensemblab.training.method import Delivery, Fault, Method
 from ensemblab.training.metrics import accuracy, kl_between_students, kl_teacher_student, scores
 from ensemblab.training.workbench import Workbench

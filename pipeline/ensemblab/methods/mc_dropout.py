@@ -16,7 +16,7 @@ from ensemblab.config.settings import Share
 from ensemblab.config.specs import Job
 from ensemblab.models.classifier import classifier_names, output_layers
 from ensemblab.models.members import pool
-from ensemblab.results.record import Row
+from ensemblab.runs.record import Row
 from ensemblab.training.method import Method
 from ensemblab.training.metrics import accuracy
 from ensemblab.training.randomness import generator

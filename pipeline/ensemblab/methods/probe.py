@@ -17,7 +17,7 @@ from ensemblab.data.feed import Feed
 from ensemblab.data.transforms import Transform
 from ensemblab.errors import UserError
 from ensemblab.models.classifier import output_layers
-from ensemblab.results.record import Row
+from ensemblab.runs.record import Row
 from ensemblab.training.method import Fault, Method
 from ensemblab.training.metrics import scores
 from ensemblab.training.randomness import generator

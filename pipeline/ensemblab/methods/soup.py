@@ -10,7 +10,7 @@ from ensemblab.config.catalog import Architecture
 from ensemblab.config.specs import Job
 from ensemblab.errors import UserError
 from ensemblab.methods.stretches import Stretches
-from ensemblab.results.record import Row
+from ensemblab.runs.record import Row
 from ensemblab.training.method import Delivery, Fault
 from ensemblab.training.metrics import accuracy, scores
 from ensemblab.training.optimizer import Optimizer

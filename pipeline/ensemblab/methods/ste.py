@@ -8,7 +8,6 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from ensemblab import moved
 from ensemblab.config.catalog import ARCHITECTURES, Architecture
 from ensemblab.config.search import Range
 from ensemblab.config.settings import Rate, Weight
@@ -17,12 +16,10 @@ from ensemblab.errors import UserError
 from ensemblab.models.classifier import dense_layers
 from ensemblab.models.ste import Noise, STELinear
 from ensemblab.models.surgery import hidden_layers, replace_dropout, use_ste
-from ensemblab.results.record import Row
+from ensemblab.runs.record import Row
 from ensemblab.training.method import Delivery, Fault, Method
 from ensemblab.training.schedules import inverse_time
 from ensemblab.training.workbench import Workbench
-
-__getattr__ = moved.names(NOISE="retired.NOISE")
 
 
 class Dense(Method):

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from ensemblab.errors import warn
 from ensemblab.models.members import pool
-from ensemblab.results.record import Row
+from ensemblab.runs.record import Row
 from ensemblab.training.method import Delivery, Method
 from ensemblab.training.metrics import accuracy, scores
 from ensemblab.training.optimizer import Optimizer

@@ -10,7 +10,7 @@ from torch.optim.swa_utils import AveragedModel
 from ensemblab.config.search import Range
 from ensemblab.config.settings import Epochs, Positive
 from ensemblab.config.specs import Job
-from ensemblab.results.record import Row
+from ensemblab.runs.record import Row
 from ensemblab.training.method import Delivery, Fault, Method
 from ensemblab.training.metrics import scores
 from ensemblab.training.workbench import Workbench

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ensemblab.config.search import Range
 from ensemblab.config.settings import Weight
 from ensemblab.methods.swa import Swa
-from ensemblab.results.record import Row
+from ensemblab.runs.record import Row
 from ensemblab.training.method import Delivery
 from ensemblab.training.randomness import generator
 from ensemblab.training.workbench import Workbench

@@ -6,7 +6,6 @@ from functools import reduce
 from operator import getitem
 from typing import Any, TypeVar
 
-from ensemblab import moved
 from ensemblab.config.folds import whole_model
 from ensemblab.config.settings import Settings
 from ensemblab.plan.params import (
@@ -20,7 +19,6 @@ from ensemblab.plan.params import (
     TransferSettings,
 )
 
-__getattr__ = moved.names(wanted_methods="plan.papers.wanted_methods")
 S = TypeVar("S", bound=Settings)
 
 

@@ -13,14 +13,12 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.events import AliasEvent
 
-from ensemblab import moved
 from ensemblab.errors import UserError
 from ensemblab.plan.checks import problems
 from ensemblab.plan.faults import describe, location
 from ensemblab.plan.params import Params
 from ensemblab.study import Study
 
-__getattr__ = moved.names(READ_BY_DVC="retired.READ_BY_DVC")
 MAX_BYTES = 200_000
 
 

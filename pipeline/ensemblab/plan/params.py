@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field, PlainValidator, field_validator
 from pydantic_core import PydanticCustomError
 
-from ensemblab import moved
 from ensemblab.config.evaluation import Evaluate
 from ensemblab.config.pixels import Fit, Intensity
 from ensemblab.config.search import Range, Space
@@ -25,8 +24,6 @@ from ensemblab.config.settings import (
 )
 from ensemblab.config.specs import Score, Trial
 from ensemblab.methods import fge, ine, ste, transfer
-
-__getattr__ = moved.names(**{name: f"plan.params.{name}Section" for name in ("Swa", "Ine", "Ste", "Transfer")})
 
 
 class Labelled(Settings):

@@ -9,8 +9,8 @@ from ensemblab.analysis.findings import Findings
 from ensemblab.analysis.tuning import TunedArm
 from ensemblab.config.specs import Plan
 from ensemblab.data.about import About, about_file, read_about
-from ensemblab.results.divergence import account
-from ensemblab.results.folder import Run
+from ensemblab.runs.divergence import account
+from ensemblab.runs.folder import Run
 from ensemblab.study import Study
 
 DEMONSTRATION = "A study on the Fashion-MNIST sample demonstrates the pipeline, and is no evidence about the methods."

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 from ensemblab.errors import without_credentials
-from ensemblab.results.live import live_files, read_live
+from ensemblab.runs.live import live_files, read_live
 from ensemblab.study import Study
 
 
@@ -69,9 +69,6 @@ class Board:
                 if row is not None and live.record.status == "running":
                     done, total = len(live.history), job.recipe.epochs
                     self._progress.update(row, total=total, completed=done, note=f"epoch {done}/{total}")
-
-
-Display = Board  # its earlier name
 
 
 @contextmanager

@@ -14,7 +14,6 @@ from pathlib import Path
 from threading import Event
 from typing import Literal
 
-from ensemblab import moved
 from ensemblab.errors import DISK_FULL, UserError, explain
 from ensemblab.runner.cluster import PREEMPTED, Pool
 from ensemblab.runner.display import Board, label
@@ -23,7 +22,6 @@ from ensemblab.runner.pipeline import Stages, Work
 from ensemblab.runner.warm import GRACE_SECONDS
 from ensemblab.runner.worker import Order
 
-__getattr__ = moved.names(FORWARDED="retired.FORWARDED")
 State = Literal["fresh", "restored", "ran", "failed", "blocked"]
 ATTEMPTS = 5
 HEADWAY_SECONDS = 600  # an attempt this long has saved work, so a long job may outlive any number of short-lived nodes
@@ -68,9 +66,6 @@ class Ticket:
     @cached_property
     def log(self) -> Log:
         return Log.of(self.course.pipeline.study, self.course.experiment, self.name)
-
-
-Step = Ticket  # its earlier name
 
 
 class Driver:

@@ -31,8 +31,8 @@ from dvc_data.hashfile.utils import get_mtime_and_size
 
 from ensemblab.config.specs import Job
 from ensemblab.errors import DISK_FULL, UserError
-from ensemblab.results.handover import release
 from ensemblab.runner.pipeline import LINKS, Sharing, Work, require_dvc_folder
+from ensemblab.runs.handover import release
 from ensemblab.study import Study
 
 WITHOUT_GIT = {"core": {"no_scm": True}}

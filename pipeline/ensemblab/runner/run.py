@@ -5,12 +5,12 @@ from ensemblab.config.plan import read_plan, write_grids
 from ensemblab.errors import UserError
 from ensemblab.plan.load import load_params
 from ensemblab.plan.planner import make_plan
-from ensemblab.results.divergence import warn_of_divergence
 from ensemblab.runner.cluster import open_pool
 from ensemblab.runner.display import open_display
 from ensemblab.runner.driver import Course, Driver, stop_requests, summary
 from ensemblab.runner.pipeline import SLOWER, installed_dvc
 from ensemblab.runner.placement import Resources
+from ensemblab.runs.divergence import warn_of_divergence
 from ensemblab.study import Study
 from ensemblab.tracking.follower import following, mirroring_is_on
 from ensemblab.tracking.sync import sync_quietly

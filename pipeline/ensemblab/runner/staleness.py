@@ -3,14 +3,11 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ensemblab import moved
 from ensemblab.config.choices import read_choices, with_choices
 from ensemblab.config.plan import write_keys, write_plan
 from ensemblab.config.specs import Plan
 from ensemblab.runner.pipeline import installed_dvc
 from ensemblab.study import Study
-
-__getattr__ = moved.names(Hashed="runner.dvc_internals.Hashed")
 
 
 def stale_jobs(study: Study, plan: Plan) -> set[str]:

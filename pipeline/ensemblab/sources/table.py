@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from ensemblab import moved
 from ensemblab.errors import UserError, warn
 from ensemblab.sources.columns import ALIASES as ALIASES
 from ensemblab.sources.columns import read_rows
@@ -13,7 +12,6 @@ from ensemblab.sources.listing import some
 from ensemblab.sources.lookup import Lookup
 from ensemblab.sources.photos import SPLIT_NAMES, Photo, as_text
 
-__getattr__ = moved.names(DELIMITERS="sources.columns.DELIMITERS", HEADER_WITHIN="sources.columns.HEADER_WITHIN")
 SHOWN = 20  # problems
 
 

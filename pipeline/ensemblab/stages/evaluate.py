@@ -18,7 +18,7 @@ def main() -> None:
         clear_stand_ins(study)  # DVC hashes runs/ when this stage ends
         if (plan := read_plan(study)).evaluates:
             from ensemblab.config.pin import require_pinned
-            from ensemblab.evaluation.sitting import evaluate
+            from ensemblab.evaluation.evaluate import evaluate
 
             require_pinned(study)
             evaluate(study, plan)

@@ -22,8 +22,8 @@ from ensemblab.config.methods import METHODS, run_name, stage_name
 from ensemblab.config.plan import LISTED, NO_JOB, grids, read_plan, write_if_changed, write_plan
 from ensemblab.config.specs import Job, Plan
 from ensemblab.errors import UserError, plain_errors, warn
-from ensemblab.results.folder import read_run
-from ensemblab.results.handover import hold
+from ensemblab.runs.folder import read_run
+from ensemblab.runs.handover import hold
 from ensemblab.stages.parent import dvc_process, tie_to_dvc
 from ensemblab.study import Study
 

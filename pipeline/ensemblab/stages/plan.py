@@ -16,14 +16,14 @@ def plan_study(study: Study) -> None:
     written = study.params.read_bytes()
     require_pinned(study)
     gc.disable()  # importing torch makes many objects and no garbage
+    from ensemblab.plan.dry_run import dry_run_networks
     from ensemblab.plan.load import load_params
     from ensemblab.plan.planner import make_plan
-    from ensemblab.plan.trying import try_networks
 
     gc.freeze()
     gc.enable()
     plan = make_plan(load_params(study), study)
-    try_networks(plan, study)
+    dry_run_networks(plan, study)
     # DVC hashes a stage's inputs when it ends, and would take this plan for that of the edited ones.
     now, networks = Numerics.cached(study), {job.network_hash: job.network for job in plan.jobs}
     if (

@@ -4,8 +4,8 @@ from ensemblab.config.pin import require_pinned
 from ensemblab.config.plan import read_plan
 from ensemblab.errors import plain_errors
 from ensemblab.report.build import build_report
-from ensemblab.results.divergence import warn_of_divergence
-from ensemblab.results.handover import release
+from ensemblab.runs.divergence import warn_of_divergence
+from ensemblab.runs.handover import release
 from ensemblab.stages.expand import clear_stand_ins
 from ensemblab.stages.parent import dvc_was_given
 from ensemblab.study import Study

@@ -10,8 +10,8 @@ from ensemblab.config.pin import require_pinned
 from ensemblab.config.plan import NO_JOB, read_plan, write_if_changed
 from ensemblab.config.specs import Job
 from ensemblab.errors import Diverged, UserError, plain_errors, warn
-from ensemblab.results.divergence import remedy
-from ensemblab.results.folder import read_run, write_skipped
+from ensemblab.runs.divergence import remedy
+from ensemblab.runs.folder import read_run, write_skipped
 from ensemblab.stages.parent import dvc_was_given, stop_on_signals, tie_to_dvc
 from ensemblab.study import Study
 from ensemblab.threads import wait_politely

@@ -10,9 +10,9 @@ from pathlib import Path
 from ruamel.yaml import YAML
 
 from ensemblab.config.keys import full_key
-from ensemblab.results.handover import kept_folder
-from ensemblab.results.record import Record
 from ensemblab.runner.dvc_commands import dvc
+from ensemblab.runs.handover import kept_folder
+from ensemblab.runs.record import Record
 from ensemblab.study import Study
 
 # The digests of the files that format 1 copied into a study, and of the source of each of its training stages.

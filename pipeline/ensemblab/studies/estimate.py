@@ -14,7 +14,7 @@ import numpy as np
 from ensemblab.config.specs import DataSpec, Job, Plan
 from ensemblab.data.store import Data, DataInfo, Split
 from ensemblab.methods import method_class
-from ensemblab.plan.trying import outline
+from ensemblab.plan.dry_run import outline
 from ensemblab.study import Study
 from ensemblab.training.device import Runtime, set_up
 from ensemblab.training.loop import Trainer

@@ -18,10 +18,10 @@ from ensemblab.data.store import read_info
 from ensemblab.errors import UserError
 from ensemblab.plan.load import load_params
 from ensemblab.plan.planner import make_plan
-from ensemblab.results.files import file_digest
-from ensemblab.results.folder import read_run, weights_file
 from ensemblab.runner.dvc_commands import dvc
 from ensemblab.runner.git import Git
+from ensemblab.runs.files import file_digest
+from ensemblab.runs.folder import read_run, weights_file
 from ensemblab.studies.earlier import FORMAT_1, adopt_earlier_work, cached_runs, is_sound
 from ensemblab.studies.scaffold import install_files, managed_files, text_digest
 from ensemblab.study import Study

@@ -45,9 +45,6 @@ class FrozenStudy:
         return f"{re.sub(r'[^A-Za-z0-9_.-]+|[.]{2,}', '_', words)[:60].strip('.-')}-{digest}"
 
 
-Snapshot = FrozenStudy  # its earlier name
-
-
 def take_snapshot(study: Study, scratch: Path) -> FrozenStudy:
     git = Git(study.root, {})
     try:

@@ -11,7 +11,7 @@ from scipy import special
 from ensemblab.analysis.arms import grouped
 from ensemblab.analysis.statistics import BETTER, LEVEL, Spread, holm, judge_family
 from ensemblab.config.specs import Job
-from ensemblab.results.record import Record
+from ensemblab.runs.record import Record
 from ensemblab.sweeps.grid import Point, affected_jobs, why_incomparable
 
 NO_VALIDATION = "there is no validation data, and test data must not choose. Set the data set's `validation` above 0"
@@ -59,9 +59,6 @@ class Standing:
     def status(self) -> str:
         """A point has diverged if any run that the swept keys affect has."""
         return "failed" if self.tried.error else "finished" if self.score else "diverged"
-
-
-Row, Score = Standing, Means  # their earlier names
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ensemblab.errors import UserError, warn
-from ensemblab.results.divergence import account
-from ensemblab.results.folder import read_run
 from ensemblab.runner.cluster import open_pool
 from ensemblab.runner.display import open_display
 from ensemblab.runner.driver import Course, Driver, stop_requests, summary
 from ensemblab.runner.placement import Resources
+from ensemblab.runs.divergence import account
+from ensemblab.runs.folder import read_run
 from ensemblab.study import Study
 from ensemblab.sweeps.experiments import (
     Experiment,

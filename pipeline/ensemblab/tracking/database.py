@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
 from ensemblab.errors import UserError
-from ensemblab.results.files import atomic
+from ensemblab.runs.files import atomic
 
 FILE, ARTIFACTS = "mlflow.db", "mlartifacts"
 # Each table that holds an artifact folder in full, with the column. MLflow's API can change none of them.

@@ -5,7 +5,7 @@ import uuid
 from itertools import count
 from typing import TYPE_CHECKING
 
-from ensemblab.results.files import atomic
+from ensemblab.runs.files import atomic
 from ensemblab.study import Study
 from ensemblab.tracking.tags import UID
 from ensemblab.tracking.workspace import known_uids

@@ -2,8 +2,8 @@
 
 from ensemblab.config.plan import read_plan
 from ensemblab.errors import UserError
-from ensemblab.results.folder import read_run
-from ensemblab.results.record import Progress
+from ensemblab.runs.folder import read_run
+from ensemblab.runs.record import Progress
 from ensemblab.study import Study
 from ensemblab.tracking.mirror import mirror
 from ensemblab.tracking.reports import mirror_report

@@ -15,8 +15,8 @@ from pathlib import Path
 import psutil
 
 from ensemblab.errors import warn
-from ensemblab.results.files import atomic
-from ensemblab.results.live import live_files, owner_lock, unowned
+from ensemblab.runs.files import atomic
+from ensemblab.runs.live import live_files, owner_lock, unowned
 from ensemblab.study import Study
 from ensemblab.tracking.mirror import mirror_live
 from ensemblab.tracking.places import arrange

@@ -8,8 +8,8 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from ensemblab.config.format1 import SECTIONS
-from ensemblab.results.live import live_files, read_live, unowned
-from ensemblab.results.record import Progress, Record
+from ensemblab.runs.live import live_files, read_live, unowned
+from ensemblab.runs.record import Progress, Record
 from ensemblab.study import Study
 from ensemblab.tracking.store import Store
 from ensemblab.tracking.tags import NAME, ROLE, TUNING, UID

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 
 from ensemblab.config.plan import read_plan
 from ensemblab.errors import UserError
-from ensemblab.results.files import atomic
+from ensemblab.runs.files import atomic
 from ensemblab.study import Study
 
 RECORD = "points.json"

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ensemblab import moved
 from ensemblab.errors import UserError, warn
 from ensemblab.study import Study
 from ensemblab.tracking.folders import mirror_folders
@@ -25,7 +24,6 @@ from ensemblab.tracking.workspace import digest, planned_uids
 if TYPE_CHECKING:
     from mlflow.entities import Run
 
-__getattr__ = moved.names(Member="tracking.points.RankedPoint")
 FILES = "ensemblab.files"
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ensemblab.config.plan import read_plan
 from ensemblab.errors import UserError
-from ensemblab.results.folder import read_run
+from ensemblab.runs.folder import read_run
 from ensemblab.study import Study
 
 

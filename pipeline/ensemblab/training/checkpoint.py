@@ -10,7 +10,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from ensemblab.errors import warn
-from ensemblab.results.files import atomic
+from ensemblab.runs.files import atomic
 from ensemblab.training.loop import Trainer
 from ensemblab.training.shelf import on_cpu
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from ensemblab.config.specs import Job
-from ensemblab.results.record import Row
+from ensemblab.runs.record import Row
 from ensemblab.training.device import Runtime
 
 SECONDS_BETWEEN_LINES = 30

@@ -17,11 +17,11 @@ from ensemblab.config.own_networks import network_hash
 from ensemblab.config.specs import TUTOR, DataSpec, Job
 from ensemblab.data.folds import read_fold
 from ensemblab.errors import Diverged, UserError
-from ensemblab.results import handover, scores
-from ensemblab.results.files import atomic
-from ensemblab.results.folder import read_run, write_run
-from ensemblab.results.live import live_file, owner_lock, publish
-from ensemblab.results.record import Divergence, Inputs, Outcome, Progress, Record, Row, Status
+from ensemblab.runs import handover, scores
+from ensemblab.runs.files import atomic
+from ensemblab.runs.folder import read_run, write_run
+from ensemblab.runs.live import live_file, owner_lock, publish
+from ensemblab.runs.record import Divergence, Inputs, Outcome, Progress, Record, Row, Status
 from ensemblab.study import Study
 from ensemblab.training import provenance
 from ensemblab.training.checkpoint import Checkpoints

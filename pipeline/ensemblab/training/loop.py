@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ensemblab.errors import Diverged
-from ensemblab.results.record import Row
+from ensemblab.runs.record import Row
 from ensemblab.training.method import Method
 from ensemblab.training.optimizer import OPTIMIZERS
 from ensemblab.training.pace import Graphs, Pace

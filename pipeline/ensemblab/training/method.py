@@ -9,20 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ensemblab import moved
 from ensemblab.config import settings as config
 from ensemblab.config.catalog import Architecture
 from ensemblab.config.search import Space
 from ensemblab.config.specs import Job
 from ensemblab.models.members import Members, pool
 from ensemblab.models.surgery import fold
-from ensemblab.results.record import Row
+from ensemblab.runs.record import Row
 from ensemblab.training.metrics import scores
 from ensemblab.training.optimizer import Optimizer
 from ensemblab.training.schedules import scheduled
 from ensemblab.training.workbench import Workbench
 
-__getattr__ = moved.names(T="retired.T", required="retired.required", Result="training.method.Delivery")
 Fault = tuple[str, str]  # a setting's name, or "" for the whole arm, and what is wrong
 
 

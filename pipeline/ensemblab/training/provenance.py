@@ -15,9 +15,9 @@ from ensemblab.config.source import PACKAGE
 from ensemblab.config.specs import Job
 from ensemblab.data.store import DataInfo
 from ensemblab.errors import UserError
-from ensemblab.results.files import file_digest
-from ensemblab.results.folder import read_run, weights_file
-from ensemblab.results.record import Environment, Inputs
+from ensemblab.runs.files import file_digest
+from ensemblab.runs.folder import read_run, weights_file
+from ensemblab.runs.record import Environment, Inputs
 from ensemblab.study import Study
 from ensemblab.training.device import Runtime
 

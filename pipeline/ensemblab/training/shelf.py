@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from ensemblab.errors import UserError
-from ensemblab.results.files import atomic, file_digest
-from ensemblab.results.folder import weights_file
+from ensemblab.runs.files import atomic, file_digest
+from ensemblab.runs.folder import weights_file
 
 
 def on_cpu(state: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -8,7 +8,7 @@ from ensemblab.config.choices import TrialScore, Tuned, digest, with_winner
 from ensemblab.config.keys import same_settings
 from ensemblab.config.specs import Job, Plan, Search
 from ensemblab.errors import UserError
-from ensemblab.results.folder import Run, read_run
+from ensemblab.runs.folder import Run, read_run
 from ensemblab.study import Study
 
 

@@ -12,7 +12,9 @@ UNITS = 20
 
 
 def activation_charts(findings: Findings) -> Iterator[Chart]:
-    arrays = {arm: arm.results[0].runs[0].array("activations") for arm in findings.plain if arm.job.ste}
+    arrays = {
+        arm: arm.results[0].runs[0].array("activations") for arm in findings.plain if arm.job.code.startswith("ste:")
+    }
     found = {arm: array.astype(np.float64) for arm, array in arrays.items() if array is not None and len(array) > 1}
     if not found:
         return

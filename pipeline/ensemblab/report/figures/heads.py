@@ -23,7 +23,7 @@ from ensemblab.report.figures.training import heldout_name, student_curve
 
 
 def head_charts(findings: Findings) -> Iterator[Chart]:
-    students = [arm for arm in findings.plain if arm.trained and arm.job.ine]
+    students = [arm for arm in findings.plain if arm.trained and arm.job.is_ine]
     if students:
         yield _kl(findings, students)
     if sweeps := {arm: found for arm in students if len(found := _head_sweep(arm, findings.arms)) > 1}:
@@ -56,13 +56,12 @@ def _kl(findings: Findings, students: Sequence[Arm]) -> Chart:
 
 def _head_sweep(plain: Arm, arms: Sequence[Arm]) -> dict[int, Arm]:
     """The plain arm and the variants that differ from it in M alone, by M."""
-    assert plain.job.ine is not None
-    found = {plain.job.ine.heads: plain}
+    found = {int(str(plain.job.settings["heads"])): plain}
     for arm in arms:
-        ine = arm.job.ine
+        ine = arm.job.settings
         alike = (arm.setting, arm.info, arm.job.recipe) == (plain.setting, plain.info, plain.job.recipe)
-        if alike and ine and ine == plain.job.ine.model_copy(update={"heads": ine.heads}):
-            found.setdefault(ine.heads, arm)
+        if alike and ine == plain.job.settings | {"heads": ine["heads"]}:
+            found.setdefault(int(str(ine["heads"])), arm)
     return dict(sorted(found.items()))
 
 

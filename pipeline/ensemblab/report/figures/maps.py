@@ -20,9 +20,9 @@ TILE, GAP = 112, 4  # pixels
 
 def map_charts(findings: Findings) -> Iterator[Chart]:
     """One for each setting, from its arm with the most heads."""
-    students = [arm for arm in findings.arms if arm.trained and arm.job.ine]
+    students = [arm for arm in findings.arms if arm.trained and arm.job.is_ine]
     for arms in by_setting(arm for arm in students if arm.results[0].runs[0].array("map_labels") is not None).values():
-        yield _maps(max(arms, key=lambda arm: arm.job.ine.heads if arm.job.ine else 0))
+        yield _maps(max(arms, key=lambda arm: int(str(arm.job.settings["heads"]))))
 
 
 def _maps(arm: Arm) -> Chart:

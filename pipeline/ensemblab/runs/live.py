@@ -10,8 +10,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ensemblab.results.files import atomic
-from ensemblab.results.record import Progress
+from ensemblab.runs.files import atomic
+from ensemblab.runs.record import Progress
 from ensemblab.study import Study
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from ensemblab.results.files import atomic
+from ensemblab.runs.files import atomic
 from ensemblab.study import Study
 
 

@@ -2,16 +2,13 @@
 
 from collections.abc import Iterable
 
-from ensemblab import moved
 from ensemblab.config.keys import same_settings
 from ensemblab.config.specs import Job, Plan
 from ensemblab.data.store import read_info
 from ensemblab.errors import UserError
-from ensemblab.results.divergence import remedy
-from ensemblab.results.folder import Run, read_run
+from ensemblab.runs.divergence import remedy
+from ensemblab.runs.folder import Run, read_run
 from ensemblab.study import Study
-
-__getattr__ = moved.names(code_digest="retired.code_digest")
 
 
 def read_planned(study: Study, plan: Plan) -> dict[str, Run]:

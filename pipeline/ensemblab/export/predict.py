@@ -7,7 +7,7 @@ from typing import TextIO
 import torch
 
 from ensemblab.errors import UserError, warn
-from ensemblab.inference.predictor import load_export
+from ensemblab.export.predictor import load_export
 from ensemblab.report.escape import spreadsheet
 from ensemblab.sources.images import find_images, is_blank
 from ensemblab.sources.listing import some

@@ -15,14 +15,14 @@ from ensemblab.config.plan import read_plan
 from ensemblab.config.specs import OWN
 from ensemblab.data.folds import read_fold
 from ensemblab.errors import UserError
-from ensemblab.inference import programs
-from ensemblab.inference.draft import drafted, require_vacant
-from ensemblab.inference.predictor import Description, Part, Predictor
+from ensemblab.export import programs
+from ensemblab.export.draft import drafted, require_vacant
+from ensemblab.export.predictor import Description, Part, Predictor
 from ensemblab.models.members import pool
-from ensemblab.results.ensembles import Member, ensembles
-from ensemblab.results.files import file_digest
-from ensemblab.results.folder import Run, weights_file
-from ensemblab.results.planned import read_planned, require_finished
+from ensemblab.runs.ensembles import Member, ensembles
+from ensemblab.runs.files import file_digest
+from ensemblab.runs.folder import Run, weights_file
+from ensemblab.runs.planned import read_planned, require_finished
 from ensemblab.study import Study
 
 
@@ -73,7 +73,7 @@ def _describe(name: str, members: list[Member], runs: dict[str, Run]) -> Descrip
     return Description(
         run=name,
         network=record.job.network.model_copy(update={"weights": None}),
-        folded_heads=[member.job.ine is not None and weights == "final" for member, weights in flat],
+        folded_heads=[member.job.is_ine and weights == "final" for member, weights in flat],
         weights=files,
         classes=record.classes,
         preprocessing=record.preprocessing,

@@ -1,4 +1,4 @@
-"""A result's predictor, rebuilt from its run folders, and what it answers."""
+"""A result's predictor, rebuilt from its run folders, and what it predicts."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.special import entr
 
 from ensemblab.errors import UserError
-from ensemblab.evaluation.questions import Questions
-from ensemblab.inference.predictor import Description, Part, Predictor
+from ensemblab.evaluation.inputs import Inputs
+from ensemblab.export.predictor import Description, Part, Predictor
 from ensemblab.models.members import pool
-from ensemblab.results.ensembles import Member
-from ensemblab.results.folder import Run, weights_file
+from ensemblab.runs.ensembles import Member
+from ensemblab.runs.folder import Run, weights_file
 from ensemblab.study import Study
 from ensemblab.training.device import Runtime
 from ensemblab.training.flops import inference_flops
@@ -24,7 +24,7 @@ CHECKED = 8  # test images
 TIMED, TIMED_SECONDS = 30, 0.5  # calls, at most
 
 
-class Candidate:
+class Evaluator:
     def __init__(self, study: Study, members: Sequence[Member], runs: Mapping[str, Run], runtime: Runtime) -> None:
         self.members, self.runs, self.runtime = members, runs, runtime
         record, parts = runs[members[0].job.name].record, []
@@ -44,14 +44,14 @@ class Candidate:
         return found[0] if len(found) == 1 and found[0].ndim == 3 else torch.stack([pool(each) for each in found])
 
     @torch.no_grad()
-    def answer(self, questions: Questions) -> dict[str, Any]:
-        labels, done, blocks = questions.columns.get("labels"), 0, []
-        for chunk in questions.chunks():
+    def predict(self, inputs: Inputs) -> dict[str, Any]:
+        labels, done, blocks = inputs.columns.get("labels"), 0, []
+        for chunk in inputs.chunks():
             logits = torch.cat([self.logits(images) for images in chunk.split(self.batch_size)], dim=1)
             blocks.append(_read(logits, None if labels is None else torch.from_numpy(labels[done : done + len(chunk)])))
             done += len(chunk)
         arrays = {name: torch.cat([block[name] for block in blocks]).cpu().numpy() for name in blocks[0]}
-        return questions.columns | arrays
+        return inputs.columns | arrays
 
     @torch.no_grad()
     def require_as_scored(self, test_images: Tensor) -> None:

@@ -18,7 +18,7 @@ from ensemblab.methods import method_class
 from ensemblab.models.build import build_network
 from ensemblab.models.members import pool
 from ensemblab.models.surgery import shape_as_folded
-from ensemblab.results.files import file_digest
+from ensemblab.runs.files import file_digest
 from ensemblab.sources.images import load_image
 from ensemblab.training.device import Runtime
 from ensemblab.training.shelf import Shelf

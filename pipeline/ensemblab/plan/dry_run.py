@@ -5,13 +5,13 @@ from ensemblab.config.folds import fold_of, whole_model
 from ensemblab.config.specs import DataSpec, Job, Plan
 from ensemblab.errors import UserError
 from ensemblab.methods import method_class
-from ensemblab.models.trial import try_network
+from ensemblab.models.dry_run import dry_run_network
 from ensemblab.sources.own import PHOTO_SIZE
 from ensemblab.sources.survey import survey
 from ensemblab.study import Study
 
 
-def try_networks(plan: Plan, study: Study) -> None:
+def dry_run_networks(plan: Plan, study: Study) -> None:
     """The catalogue's facts settle the built-in ones. A user's own `build` may need data, so its job tries it."""
     groups: dict[tuple[str, str], list[Job]] = {}
     for job in plan.jobs:
@@ -32,7 +32,7 @@ def try_networks(plan: Plan, study: Study) -> None:
             if kind.build.__module__.startswith("ensemblab.methods.")
         ]
         try:
-            try_network(network, classes, channels, (side or height, side or width), study.networks, *surgeries)
+            dry_run_network(network, classes, channels, (side or height, side or width), study.networks, *surgeries)
         except UserError as error:
             raise UserError(f"models.{model}, on {dataset}: {error}") from error
 

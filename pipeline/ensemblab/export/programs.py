@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ensemblab.errors import UserError, explain
-from ensemblab.inference import classify
-from ensemblab.inference.predictor import Description, Predictor
+from ensemblab.export import classify
+from ensemblab.export.predictor import Description, Predictor
 from ensemblab.tracking.store import PRIVATE
 
 

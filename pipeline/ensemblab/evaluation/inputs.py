@@ -1,4 +1,4 @@
-"""An exam's images, in the form in which the examined model's own are stored. They are the same for every run."""
+"""A test set's images, in the form in which the evaluated model's own are stored. They are the same for every run."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -16,45 +16,45 @@ from ensemblab.data.held_out import read_held_out
 from ensemblab.data.store import DataInfo, Split, read_data, read_info
 from ensemblab.errors import UserError
 from ensemblab.evaluation.corruptions import corrupt
-from ensemblab.results.exams import Exam
+from ensemblab.runs.predictions import TestSet
 from ensemblab.sources.images import fit
 from ensemblab.study import Study
 from ensemblab.training.randomness import generator
 
 CHUNK = 2**22  # pixel values that are read or corrupted at once. Noise is drawn by the chunk, whatever the batch size
-KEPT = 2**29  # bytes of an exam that stay in memory from one run to the next
+KEPT = 2**29  # bytes of a test set that stay in memory from one run to the next
 
 
 @dataclass(frozen=True)
-class Questions:
+class Inputs:
     """`chunks` gives the images. Each of `columns` has an entry for each, and `image` is its row in its data set."""
 
     chunks: Callable[[], Iterator[Tensor]]
     columns: dict[str, NDArray[Any]]
 
 
-def questions(study: Study, exam: Exam, dataset: str, device: torch.device) -> Questions:
+def inputs_of(study: Study, test_set: TestSet, dataset: str, device: torch.device) -> Inputs:
     """For the models of `dataset`."""
-    own, folder = read_info(study.data(dataset)), study.data(exam.dataset)
-    if exam.kind == "ood":
-        images = read_held_out(folder) if exam.dataset == dataset else read_data(folder).test.images
+    own, folder = read_info(study.data(dataset)), study.data(test_set.dataset)
+    if test_set.kind == "ood":
+        images = read_held_out(folder) if test_set.dataset == dataset else read_data(folder).test.images
         found = _plain(images, own, image=np.arange(len(images)))
-    elif exam.kind == "shift":
-        found = _corrupted(read_data(folder).test, exam.copies, device)
+    elif test_set.kind == "shift":
+        found = _corrupted(read_data(folder).test, test_set.copies, device)
     else:
         data, numbers = read_data(folder), {name: label for label, name in enumerate(own.classes)}
         labels = np.array([numbers.get(name, -1) for name in data.info.classes])[data.test.labels]
         if not len(known := np.flatnonzero(labels >= 0)):
             raise UserError(
-                f"evaluate.shifted: all of {exam.dataset}'s images are of classes that {dataset} holds out."
+                f"evaluate.shifted: all of {test_set.dataset}'s images are of classes that {dataset} holds out."
             )
         found = _plain(data.test.images, own, image=known, labels=labels[known])
     if len(found.columns["image"]) * math.prod(own.shape) > KEPT:
         return found
-    return Questions([chunk.cpu() for chunk in found.chunks()].__iter__, found.columns)
+    return Inputs([chunk.cpu() for chunk in found.chunks()].__iter__, found.columns)
 
 
-def _plain(images: NDArray[np.uint8], own: DataInfo, **columns: NDArray[Any]) -> Questions:
+def _plain(images: NDArray[np.uint8], own: DataInfo, **columns: NDArray[Any]) -> Inputs:
     """Images of another size or colour are fitted as `ensemblab predict` fits a file."""
 
     def fitted(image: NDArray[np.uint8]) -> NDArray[np.uint8]:
@@ -65,10 +65,10 @@ def _plain(images: NDArray[np.uint8], own: DataInfo, **columns: NDArray[Any]) ->
             alike = images.shape[1:] == own.shape
             yield torch.from_numpy(images[rows] if alike else np.stack([fitted(images[row]) for row in rows]))
 
-    return Questions(chunks, columns)
+    return Inputs(chunks, columns)
 
 
-def _corrupted(test: Split, copies: int, device: torch.device) -> Questions:
+def _corrupted(test: Split, copies: int, device: torch.device) -> Inputs:
     """The images take the corruptions in turn, so at each severity every corruption has as many images."""
     turns, kinds = torch.randperm(len(test), generator=generator(0, "corruptions")).numpy(), len(CORRUPTIONS)
     groups = [
@@ -89,7 +89,7 @@ def _corrupted(test: Split, copies: int, device: torch.device) -> Questions:
         "severity": np.repeat(np.uint8(severities), counts),
         "corruption": np.repeat(np.uint8(corruptions), counts),
     }
-    return Questions(chunks, {"image": image, "labels": test.labels[image], **columns})
+    return Inputs(chunks, {"image": image, "labels": test.labels[image], **columns})
 
 
 def _chunked(rows: NDArray[Any], shape: tuple[int, ...]) -> list[NDArray[Any]]:

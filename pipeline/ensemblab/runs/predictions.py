@@ -1,4 +1,4 @@
-"""evaluation/: the sets of images that each result is examined on, and its answers to them."""
+"""evaluation/: the test sets that each result is evaluated on, and its predictions for them."""
 
 import hashlib
 import json
@@ -16,14 +16,14 @@ from safetensors.numpy import save_file
 from ensemblab.config.specs import Plan
 from ensemblab.data.store import read_info
 from ensemblab.errors import UserError
-from ensemblab.results.files import atomic
+from ensemblab.runs.files import atomic
 from ensemblab.study import Study
 
 FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Exam:
+class TestSet:
     """The test images of `dataset`: as they are, with `copies` corruptions a severity, or for another set's models.
 
     A data set's own `ood` images are those of its held-out classes.
@@ -39,38 +39,38 @@ class Exam:
         return study.evaluation / result / f"{name}.safetensors"
 
     def key(self, uid: str) -> str:
-        """All that a result's answers depend on, but for the code."""
+        """All that a result's predictions depend on, but for the code."""
         return hashlib.sha256(f"{FORMAT} {uid} {self.kind} {self.fingerprint} {self.copies}".encode()).hexdigest()
 
 
 @dataclass(frozen=True)
-class Answers:
+class StoredPredictions:
     """`arrays` have an entry for each image shown. docs/formats.md lists them."""
 
     arrays: Mapping[str, NDArray[Any]]
     notes: Mapping[str, Any]
 
 
-def planned_exams(study: Study, plan: Plan) -> dict[str, list[Exam]]:
+def planned_test_sets(study: Study, plan: Plan) -> dict[str, list[TestSet]]:
     """For each data set that is trained on. Empty where the plan evaluates nothing."""
     if not plan.evaluates:
         return {}
     asked, trained = plan.evaluate, list(dict.fromkeys(job.dataset for job in plan.jobs))
     infos = {name: read_info(study.data(name)) for name in {*trained, *asked.shifted, *asked.ood}}
     held_out = {spec.name: spec.unfamiliar for spec in plan.datasets}
-    exams = {}
+    test_sets = {}
     for name in trained:
         info, others = infos[name], [other for other in infos if other != name]
         known = {*info.classes, *held_out[name]}
         shifted = [other for other in asked.shifted if other in others and known.issuperset(infos[other].classes)]
         unfamiliar = [name] * bool(held_out[name]) + [other for other in asked.ood if other in others]
-        exams[name] = [
-            Exam("clean", name, info.fingerprint),
-            *[Exam("shift", name, info.fingerprint, asked.copies(info.counts["test"]))] * asked.shift,
-            *(Exam("shifted", other, infos[other].fingerprint) for other in shifted),
-            *(Exam("ood", other, infos[other].fingerprint) for other in unfamiliar),
+        test_sets[name] = [
+            TestSet("clean", name, info.fingerprint),
+            *[TestSet("shift", name, info.fingerprint, asked.copies(info.counts["test"]))] * asked.shift,
+            *(TestSet("shifted", other, infos[other].fingerprint) for other in shifted),
+            *(TestSet("ood", other, infos[other].fingerprint) for other in unfamiliar),
         ]
-    used = {exam.dataset for found in exams.values() for exam in found if exam.kind == "shifted"}
+    used = {test_set.dataset for found in test_sets.values() for test_set in found if test_set.kind == "shifted"}
     for name in (name for name in asked.shifted if name not in used):
         nearest = max((other for other in trained if other != name), key=lambda other: _shared(infos, name, other))
         strange = [f"`{label}`" for label in infos[name].classes if label not in infos[nearest].classes]
@@ -78,22 +78,22 @@ def planned_exams(study: Study, plan: Plan) -> dict[str, list[Exam]]:
             f"evaluate.shifted: {name} has classes that {nearest} lacks: {', '.join(strange[:10])}. They are "
             f"matched by name, such as `{infos[nearest].classes[0]}`. Rename them, or list {name} under evaluate.ood."
         )
-    return exams
+    return test_sets
 
 
 def _shared(infos: Mapping[str, Any], one: str, other: str) -> int:
     return len({*infos[one].classes} & {*infos[other].classes})
 
 
-def write_answers(path: Path, key: str, answers: Answers) -> None:
-    arrays = {name: np.ascontiguousarray(array) for name, array in answers.arrays.items()}
+def write_predictions(path: Path, key: str, predictions: StoredPredictions) -> None:
+    arrays = {name: np.ascontiguousarray(array) for name, array in predictions.arrays.items()}
     with atomic(path) as scratch:
-        save_file(arrays, scratch, {"notes": json.dumps({"format": FORMAT, "key": key, **answers.notes})})
+        save_file(arrays, scratch, {"notes": json.dumps({"format": FORMAT, "key": key, **predictions.notes})})
 
 
-def read_answers(path: Path, key: str) -> Answers | None:
-    """None where they are missing, damaged, or answers to something else."""
+def read_predictions(path: Path, key: str) -> StoredPredictions | None:
+    """None where they are missing, damaged, or were made for something else."""
     with suppress(FileNotFoundError, SafetensorError, KeyError, TypeError, ValueError), safe_open(path, "np") as file:
         if (notes := json.loads(file.metadata()["notes"]))["key"] == key:
-            return Answers({name: file.get_tensor(name) for name in file.keys()}, notes)  # noqa: SIM118
+            return StoredPredictions({name: file.get_tensor(name) for name in file.keys()}, notes)  # noqa: SIM118
     return None

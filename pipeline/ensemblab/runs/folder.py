@@ -14,8 +14,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from ensemblab.errors import UserError
-from ensemblab.results.files import atomic
-from ensemblab.results.record import FORMAT, Outcome, Record, Row
+from ensemblab.runs.files import atomic
+from ensemblab.runs.record import FORMAT, Outcome, Record, Row
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ Surgery = Callable[[nn.Module], nn.Module]
 NAME_THEM = "A network of your own names its output layers by returning them from a method get_classifier()."
 
 
-def try_network(
+def dry_run_network(
     network: Network, classes: int, channels: int, size: tuple[int, int], folder: Path, *surgeries: Surgery
 ) -> None:
     """Raise UserError unless the network runs, and so does what each of `surgeries` makes of a copy of it.
@@ -43,7 +43,7 @@ def try_network(
 
 @torch.no_grad()
 def try_model(model: nn.Module, name: str, classes: int, images: Tensor, *surgeries: Surgery) -> None:
-    """`try_network` for one that is built. Its BatchNorm statistics change."""
+    """`dry_run_network` for one that is built. Its BatchNorm statistics change."""
     made_for = getattr(model, "pretrained_cfg", {}).get("input_size")
     hint = f"It was made for {made_for}; see the model's `resize`." if made_for else ""
     with _refusing(f"{name} cannot take images of shape {tuple(images.shape[1:])}", hint):

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from ensemblab.config.specs import Plan
 from ensemblab.errors import warn
-from ensemblab.results.folder import read_run
-from ensemblab.results.record import Record
+from ensemblab.runs.folder import read_run
+from ensemblab.runs.record import Record
 from ensemblab.study import Study
 
 
