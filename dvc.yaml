@@ -1,22 +1,17 @@
-# The study's DAG. Settings belong in params.yaml, and no edit there needs one here.
+# The study's pipeline. Settings belong in params.yaml, and no edit there needs one here.
 #
-#   plan ─> download ─────────┬─> train ─> student ─────────────────────────────┬─> evaluate ─> report
-#        └> link ─> ingest ───┼─> baseline, sgd_teacher ─> ine, ine_plus, fge ──┤
-#                             ├─> ste ──────────────────────────────────────────┤
-#                             └─> transfer ─> ine_l2sp ─────────────────────────┘
+#   plan ─> download ───────┬─> teacher ─> ine ─┬─> aggregate ─> evaluate ─> report
+#        └> link ─> ingest ─┼─> ste ────────────┤
+#                           ├─> transfer ───────┤
+#                           └─> compare ────────┘
 #
-# With tuning, `tune` and `tune_student` come between the data and `choose`, which every job waits for.
-# A job depends on its key, its data and its teacher's weights. The key has the revisions of the code that it uses.
+# Each training stage, or phase, tunes and trains its arms in parallel. It trains only the runs that are not stored yet.
 
 vars:  # merged with params.yaml, which may therefore leave these out
-  - datasets: {}
-    own_datasets: {}
-    ine: {variants: {plain: {}}}
-    transfer: {variants: {plain: {}}}
-  - stages/grids.json  # each section's data sets and models, as the plan last found them
+  - {datasets: {}, own_datasets: {}}
 
 stages:
-  plan:
+  plan:  # checks params.yaml, and lists every job
     cmd: python -m stages.plan
     params:
       - params.yaml:
@@ -27,15 +22,7 @@ stages:
     outs:  # named singly and kept, or DVC would delete a user's images in plan/ before the stage could refuse them
       - plan/plan.json
       - plan/data: {persist: true}
-      - tuning/.keys: {persist: true}
-      - stages/grids.json: {cache: false, persist: true}
-
-  expand:  # runs the stages that a new plan has added since DVC read this file. Being second here, it runs second
-    cmd: python -m stages.expand
-    deps:
-      - stages/grids.json
-    outs:
-      - runs/.expanded: {persist: true}
+      - plan/phases: {persist: true}
 
   download:
     foreach: ${datasets}
@@ -44,10 +31,7 @@ stages:
       deps:
         - plan/data/${key}.json
         - pipeline/ensemblab/sources
-        - pipeline/ensemblab/data/store.py
-        - pipeline/ensemblab/data/preprocessing.py
-        - pipeline/ensemblab/data/about.py
-        - pipeline/ensemblab/data/held_out.py
+        - pipeline/ensemblab/data
       outs:
         - data/${key}/arrays
         - data/${key}/about
@@ -60,8 +44,7 @@ stages:
         - plan/data/${key}.json
         - ${item.path}
         - pipeline/ensemblab/sources
-        - pipeline/ensemblab/data/store.py
-        - pipeline/ensemblab/data/preprocessing.py
+        - pipeline/ensemblab/data
       outs:
         - links/${key}: {cache: false, persist: true}
 
@@ -74,184 +57,46 @@ stages:
         - ${item.path}
         - links/${key}
         - pipeline/ensemblab/sources
-        - pipeline/ensemblab/data/store.py
-        - pipeline/ensemblab/data/preprocessing.py
-        - pipeline/ensemblab/data/about.py
-        - pipeline/ensemblab/data/held_out.py
+        - pipeline/ensemblab/data
       outs:
         - data/${key}/arrays
         - data/${key}/about
 
-  tune:  # a trial of an arm's settings, scored on validation images
-    foreach: ${grids.tune}
-    do:
-      cmd: python -m stages.train ${item.run}
-      deps:
-        - tuning/.keys/${item.run}.json
-        - data/${item.dataset}/arrays
-      outs:
-        - tuning/${item.run}
+  teacher:  # SGD, SWA, and the shorter SGD run that INE starts from
+    cmd: python -m stages.train teacher
+    deps: [plan/phases/teacher.json, data]
+    outs: [trained/teacher]
 
-  tune_student:  # a teacher, after its own arm's trials, and then its students' trials
-    foreach: ${grids.tune_student}
-    do:
-      cmd: python -m stages.train ${item.run}
-      deps:
-        - tuning/.keys/${item.run}.json
-        - data/${item.dataset}/arrays
-        - tuning/${item.after}
-      outs:
-        - tuning/${item.run}
+  ine:  # INE, INE+ and FGE, from those teachers
+    cmd: python -m stages.train ine
+    deps: [plan/phases/ine.json, data, trained/teacher]
+    outs: [trained/ine]
 
-  choose:  # writes each job's key, with its arm's best settings
-    cmd: python -m stages.choose
-    deps:
-      - plan/plan.json
-      - tuning
+  ste:  # STE layers, against dropout and no regularisation
+    cmd: python -m stages.train ste
+    deps: [plan/phases/ste.json, data]
+    outs: [trained/ste]
+
+  transfer:  # L², L²-SP and INE, from pretrained weights
+    cmd: python -m stages.train transfer
+    deps: [plan/phases/transfer.json, data]
+    outs: [trained/transfer]
+
+  compare:  # any other methods, yours included
+    cmd: python -m stages.train compare
+    deps: [plan/phases/compare.json, data]
+    outs: [trained/compare]
+
+  aggregate:  # gathers the runs, and trains the further seeds of a second look
+    cmd: python -m stages.aggregate
+    deps: [plan/plan.json, trained/teacher, trained/ine, trained/ste, trained/transfer, trained/compare]
     outs:
+      - runs: {persist: true}
+      - tuning: {persist: true}
       - plan/chosen.json
       - plan/jobs: {persist: true}
 
-  train:  # the arms of `compare`, and its students' teachers
-    foreach: ${grids.train}
-    do:
-      cmd: python -m stages.train ${item.run}
-      deps:
-        - plan/jobs/${item.run}.json
-        - data/${item.dataset}/arrays
-      outs:
-        - runs/${item.run}
-
-  student:  # the students of `compare`
-    foreach: ${grids.student}
-    do:
-      cmd: python -m stages.train ${item.run}
-      deps:
-        - plan/jobs/${item.run}.json
-        - data/${item.dataset}/arrays
-        - runs/${item.teacher}/weights
-      outs:
-        - runs/${item.run}
-
-  baseline:
-    matrix:
-      method: [sgd, swa]
-      dataset: ${grids.ine.datasets}
-      model: ${grids.ine.models}
-      seed: ${seeds}
-    cmd: python -m stages.train ${item.dataset}/${item.model}/${item.method}/seed${item.seed}
-    deps:
-      - plan/jobs/${item.dataset}/${item.model}/${item.method}/seed${item.seed}.json
-      - data/${item.dataset}/arrays
-    outs:
-      - runs/${item.dataset}/${item.model}/${item.method}/seed${item.seed}
-
-  sgd_teacher:
-    matrix:
-      dataset: ${grids.ine.datasets}
-      model: ${grids.ine.models}
-      seed: ${seeds}
-    cmd: python -m stages.train ${item.dataset}/${item.model}/sgd_teacher/seed${item.seed}
-    deps:
-      - plan/jobs/${item.dataset}/${item.model}/sgd_teacher/seed${item.seed}.json
-      - data/${item.dataset}/arrays
-    outs:
-      - runs/${item.dataset}/${item.model}/sgd_teacher/seed${item.seed}
-
-  ine:
-    matrix:
-      dataset: ${grids.ine.datasets}
-      model: ${grids.ine.models}
-      variant: ${ine.variants}
-      seed: ${seeds}
-    cmd: python -m stages.train ${item.dataset}/${item.model}/ine-${item.variant}/seed${item.seed}
-    deps:
-      - plan/jobs/${item.dataset}/${item.model}/ine-${item.variant}/seed${item.seed}.json
-      - data/${item.dataset}/arrays
-      - runs/${item.dataset}/${item.model}/sgd_teacher/seed${item.seed}/weights
-    outs:
-      - runs/${item.dataset}/${item.model}/ine-${item.variant}/seed${item.seed}
-
-  ine_plus:
-    matrix:
-      dataset: ${grids.ine.datasets}
-      model: ${grids.ine.models}
-      variant: ${ine.variants}
-      seed: ${seeds}
-    cmd: python -m stages.train ${item.dataset}/${item.model}/ine_plus-${item.variant}/seed${item.seed}
-    deps:
-      - plan/jobs/${item.dataset}/${item.model}/ine_plus-${item.variant}/seed${item.seed}.json
-      - data/${item.dataset}/arrays
-      - runs/${item.dataset}/${item.model}/swa/seed${item.seed}/weights
-    outs:
-      - runs/${item.dataset}/${item.model}/ine_plus-${item.variant}/seed${item.seed}
-
-  fge:
-    matrix:
-      dataset: ${grids.ine.datasets}
-      model: ${grids.ine.models}
-      seed: ${seeds}
-    cmd: python -m stages.train ${item.dataset}/${item.model}/fge/seed${item.seed}
-    deps:
-      - plan/jobs/${item.dataset}/${item.model}/fge/seed${item.seed}.json
-      - data/${item.dataset}/arrays
-      - runs/${item.dataset}/${item.model}/sgd_teacher/seed${item.seed}/weights
-    outs:
-      - runs/${item.dataset}/${item.model}/fge/seed${item.seed}
-
-  ste:
-    matrix:
-      method: [dense, dropout, ste_dropout, ste_dropconnect]
-      dataset: ${grids.ste.datasets}
-      model: ${grids.ste.models}
-      seed: ${seeds}
-    cmd: python -m stages.train ${item.dataset}/${item.model}/${item.method}/seed${item.seed}
-    deps:
-      - plan/jobs/${item.dataset}/${item.model}/${item.method}/seed${item.seed}.json
-      - data/${item.dataset}/arrays
-    outs:
-      - runs/${item.dataset}/${item.model}/${item.method}/seed${item.seed}
-
-  transfer:
-    matrix:
-      method: [l2, l2_swa, l2sp, l2sp_teacher]
-      dataset: ${grids.transfer.datasets}
-      model: ${grids.transfer.models}
-      seed: ${seeds}
-    cmd: python -m stages.train ${item.dataset}/${item.model}/${item.method}/seed${item.seed}
-    deps:
-      - plan/jobs/${item.dataset}/${item.model}/${item.method}/seed${item.seed}.json
-      - data/${item.dataset}/arrays
-    outs:
-      - runs/${item.dataset}/${item.model}/${item.method}/seed${item.seed}
-
-  ine_l2sp:
-    matrix:
-      dataset: ${grids.transfer.datasets}
-      model: ${grids.transfer.models}
-      variant: ${transfer.variants}
-      seed: ${seeds}
-    cmd: python -m stages.train ${item.dataset}/${item.model}/ine_l2sp-${item.variant}/seed${item.seed}
-    deps:
-      - plan/jobs/${item.dataset}/${item.model}/ine_l2sp-${item.variant}/seed${item.seed}.json
-      - data/${item.dataset}/arrays
-      - runs/${item.dataset}/${item.model}/l2sp_teacher/seed${item.seed}/weights
-    outs:
-      - runs/${item.dataset}/${item.model}/ine_l2sp-${item.variant}/seed${item.seed}
-
-  teacher:  # only a target: `dvc repro teacher` trains `baseline` and `sgd_teacher`
-    matrix:
-      dataset: ${grids.ine.datasets}
-      model: ${grids.ine.models}
-      seed: ${seeds}
-    cmd: exit 0
-    deps:
-      - runs/.expanded
-      - runs/${item.dataset}/${item.model}/sgd/seed${item.seed}/weights
-      - runs/${item.dataset}/${item.model}/swa/seed${item.seed}/weights
-      - runs/${item.dataset}/${item.model}/sgd_teacher/seed${item.seed}/weights
-
-  evaluate:  # keeps each result's answers, and scores only what is new
+  evaluate:  # shows the runs shifted and unfamiliar images, if params.yaml asks for that
     cmd: python -m stages.evaluate
     deps:
       - plan/plan.json

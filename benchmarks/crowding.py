@@ -15,13 +15,20 @@ import tempfile
 import time
 from pathlib import Path
 
-from ensemblab.studies.scaffold import create_study, presets
+from ensemblab.studies.scaffold import create_study
 
 WAYS = {
     "One thread": {"OMP_NUM_THREADS": "1"},
     "All cores, waiting asleep (the default)": {},
     "All cores, spinning (OpenMP's default)": {"GOMP_SPINCOUNT": "300000"},
 }
+ONE_JOB = """
+seeds: [1]
+datasets: {fashion: {source: fashion-sample}}
+models: {cnn: {arch: small-cnn, epochs: 7, pad: 1}}
+ine: {datasets: [fashion], models: [cnn]}
+skip: [swa, ine, fge]
+"""
 PATIENCE = 60  # seconds
 
 
@@ -33,13 +40,15 @@ def stage(folder: Path, *arguments: str, **variables: str) -> float:
         command = [sys.executable, "-m", *arguments]
         subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True, timeout=PATIENCE)
     except subprocess.TimeoutExpired:
-        shutil.rmtree(folder / ".ensemblab" / "work")  # or the next job would resume
         return float("inf")
+    finally:
+        for made in (".ensemblab", "runs", "trained"):  # or the next stage would have nothing to train
+            shutil.rmtree(folder / made, ignore_errors=True)
     return time.perf_counter() - started
 
 
 def medians(folder: Path, rounds: int) -> list[str]:
-    job = ("stages.train", "fashion/cnn/sgd_teacher/seed1")
+    job = ("stages.train", "teacher")
     laps = [[stage(folder, *job, **variables) for variables in WAYS.values()] for _ in range(rounds)]
     times = map(statistics.median, zip(*laps, strict=True))
     return [f"{seconds:.1f}" if seconds < PATIENCE else f"over {PATIENCE}" for seconds in times]
@@ -51,7 +60,7 @@ def main() -> None:
     rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) / "study"
-        create_study(folder, presets()["default"].read_text(encoding="utf-8"))
+        create_study(folder, ONE_JOB)
         stage(folder, "stages.plan")
         stage(folder, "stages.prepare", "fashion")
         idle = medians(folder, rounds)

@@ -53,7 +53,7 @@ def kill_once(study: Study, rng: random.Random, in_checkpoint: bool, spared: set
     for leftover in study.state.glob("work/*/checkpoint.part"):
         leftover.unlink()
     with repro(study) as process:
-        training = (line.partition(":")[0] for line in process.stdout if ": epoch " in line)
+        training = (line.partition(":")[0] for line in process.stdout if ": on " in line)
         job = next((job for job in training if job not in spared), None)
         if job is None:
             if process.wait():

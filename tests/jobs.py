@@ -1,14 +1,20 @@
 """The stages' work done inside the test process, for tests that are not about DVC."""
 
+import asyncio
 import os
 import signal
+from contextlib import suppress
 
 from ensemblab.config.methods import METHODS
-from ensemblab.config.plan import write_plan
+from ensemblab.config.plan import read_plan, write_plan
 from ensemblab.data.store import read_data
+from ensemblab.errors import Diverged
 from ensemblab.methods import built_in, method_class
 from ensemblab.plan.load import load_params
 from ensemblab.plan.planner import make_plan
+from ensemblab.schedule.phases import aggregate
+from ensemblab.schedule.placement import Resources
+from ensemblab.schedule.policy import Policy
 from ensemblab.sources.prepare import prepare
 from ensemblab.training import checkpoint, provenance
 from ensemblab.training.device import set_up
@@ -74,6 +80,20 @@ def train_all(study):
     for job in plan.jobs:
         train(study, plan, job)
     return plan
+
+
+def tune_and_train(study):
+    """What the study lacks, by its own policy. Returns the plan with tuning's choices, and the jobs that trained."""
+    plan, names = prepared(study), []
+
+    async def here(job, _):
+        names.append(job.name)
+        with suppress(Diverged):
+            train(study, plan, job)
+
+    asyncio.run(Policy(study, plan).complete(plan.jobs, here))
+    aggregate(study, Resources())
+    return read_plan(study), names
 
 
 def trainer_of(study, job, scratch, runtime=None, method=None, graphs=None):

@@ -32,8 +32,8 @@ def test_a_data_stage_depends_on_all_the_source_that_it_imports(name, entry):
     assert {path for path in imported if not any(f"{path}/".startswith(f"{known}/") for known in covered)} == set()
 
 
-@pytest.mark.parametrize("command", [["ensemblab.cli.app", "--help"], ["stages.expand"]])
-def test_help_and_the_stages_that_only_wait_import_no_torch(copied, command):
+@pytest.mark.parametrize("command", [["ensemblab.cli.app", "--help"], ["stages.train", "compare"]])
+def test_help_and_a_phase_with_nothing_to_train_import_no_torch(copied, command):
     program = (
         "import atexit, runpy, sys; atexit.register(lambda: print('torch' in sys.modules)); sys.argv.pop(0);"
         "runpy.run_module(sys.argv[0], run_name='__main__').get('main', int)()"

@@ -24,7 +24,7 @@ from ensemblab.config.plan import write_plan
 from ensemblab.data.store import read_data
 from ensemblab.errors import UserError
 from ensemblab.evaluation.corruptions import corrupt
-from ensemblab.evaluation.evaluate import evaluate
+from ensemblab.evaluation.evaluate import due_evaluations, evaluate
 from ensemblab.evaluation.inputs import inputs_of
 from ensemblab.methods import built_in
 from ensemblab.models.build import build_network
@@ -34,6 +34,7 @@ from ensemblab.report.build import build_report
 from ensemblab.runs.folder import read_run
 from ensemblab.runs.planned import read_planned
 from ensemblab.runs.predictions import planned_test_sets
+from ensemblab.schedule.placement import Resources
 from ensemblab.sources.prepare import SAMPLE
 from ensemblab.studies.scaffold import presets
 from ensemblab.study import Study
@@ -72,7 +73,7 @@ def field(tmp_path_factory):
         evaluate={"shift": True, "corruptions": 2, "shifted": ["clinic"], "ood": ["noise"]},
     )
     plan = train_all(study)
-    evaluate(study, plan)
+    evaluate(study, plan, Resources(jobs=1))
     build_report(study, plan)
     return study, plan
 
@@ -96,7 +97,7 @@ def asked(field, kind, dataset):
         for test_set in planned_test_sets(*field)["toy"]
         if (test_set.kind, test_set.dataset) == (kind, dataset)
     )
-    found = inputs_of(field[0], test_set, "toy", torch.device("cpu"))
+    found = inputs_of(field[0], test_set, "toy", None, torch.device("cpu"))
     return torch.cat(list(found.chunks())), found.columns
 
 
@@ -238,14 +239,19 @@ def test_every_score_reaches_mlflow(field, study):
 
 def test_a_change_scores_only_what_is_new_and_the_report_refuses_stale_answers(field, study):
     edit_params(study, compare__arms={}, compare__students=[])
-    assert evaluate(study, make_plan(load_params(study), study)) == []
+    assert due_evaluations(study, make_plan(load_params(study), study)) == []
     clean = (study.evaluation / PLAIN / "clean.safetensors").read_bytes()
     edit_params(study, evaluate__corruptions=1)
     read_planned(study, plan := make_plan(load_params(study), study))  # refuses if any run is stale
     with pytest.raises(UserError, match=r"shift\.safetensors is missing, damaged or out of date"):
         analyse(study, plan)
     (study.evaluation / PLAIN / "ood.noise.safetensors").write_bytes(b"cut short")
-    assert evaluate(study, plan) == [PLAIN, "toy/cnn/plain/seed2", "toy/cnn/deep_ensemble"]
+    assert [each.run for each in due_evaluations(study, plan)] == [
+        PLAIN,
+        "toy/cnn/plain/seed2",
+        "toy/cnn/deep_ensemble",
+    ]
+    evaluate(study, plan, Resources(jobs=2))
     assert (study.evaluation / PLAIN / "clean.safetensors").read_bytes() == clean
     assert analyse(study, plan).results[0].scores["ood_auroc"] == pytest.approx(rows(study).ood_auroc[PLAIN])
 
@@ -254,7 +260,7 @@ def test_weights_that_are_not_those_scored_are_refused(field, study):
     shutil.rmtree(study.evaluation / PLAIN)
     shutil.copytree(study.run("toy/cnn/plain/seed2") / "weights", study.run(PLAIN) / "weights", dirs_exist_ok=True)
     with pytest.raises(UserError, match=f"{PLAIN} cannot be evaluated"):
-        evaluate(study, field[1])
+        evaluate(study, field[1], Resources(jobs=1))
 
 
 @pytest.mark.parametrize(

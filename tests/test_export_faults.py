@@ -49,7 +49,9 @@ def test_a_damaged_or_missing_second_member_is_named_with_its_stage(copied, tmp_
     plan = prepared(study)
     job = train(study, plan, next(job for job in plan.jobs if job.name == f"toy/cnn/{member}")).job
     harm(weights_file(study.run(job.name), weights))
-    with pytest.raises(UserError, match=rf"{member}/weights/{weights}.safetensors is (damaged|missing).*{job.stage}"):
+    with pytest.raises(
+        UserError, match=rf"{member}/weights/{weights}.safetensors is (damaged|missing).*--force {job.name}"
+    ):
         export_run(study, name, tmp_path / "new" / "model")
     assert not (tmp_path / "new").exists()
 

@@ -15,21 +15,22 @@ import pytest
 from safetensors.numpy import load_file
 
 from ensemblab.analysis.findings import analyse
-from ensemblab.config.choices import read_choices, with_choices
 from ensemblab.config.evaluation import Evaluate
 from ensemblab.config.keys import key
 from ensemblab.config.methods import METHODS
 from ensemblab.config.pin import read_pin
 from ensemblab.config.plan import read_plan
 from ensemblab.errors import UserError
-from ensemblab.evaluation.evaluate import evaluate
+from ensemblab.evaluation.evaluate import due_evaluations, evaluate
 from ensemblab.export.predict import write_predictions
 from ensemblab.export.write import export_run
+from ensemblab.migrate.defaults import migrated_params
 from ensemblab.plan.load import load_params
 from ensemblab.plan.planner import make_plan
 from ensemblab.report.build import build_report
 from ensemblab.runs.folder import read_run
-from ensemblab.stages.choose import choose_all
+from ensemblab.schedule.placement import Resources
+from ensemblab.schedule.policy import Policy
 from ensemblab.study import Study
 from studies import REPOSITORY
 
@@ -56,7 +57,8 @@ def assert_as_expected(study, table):
 
 
 def assert_evaluated_as_scored(study, plan):
-    assert set(evaluate(study, plan)) == set(pd.read_csv(study.root / "expected_runs.csv").run)
+    assert {each.run for each in due_evaluations(study, plan)} == set(pd.read_csv(study.root / "expected_runs.csv").run)
+    evaluate(study, plan, Resources(jobs=1))
     for result in analyse(study, plan).results:
         clean = load_file(study.evaluation / result.run / "clean.safetensors")
         assert clean["confidence"] == pytest.approx(result.predictions.confidence, abs=1e-4), result.run
@@ -106,15 +108,12 @@ def test_each_result_of_format_2_is_evaluated_from_its_weights_as_it_was_scored(
 
 
 def test_format_2s_parameters_plan_the_same_trials_and_choices_and_so_retrain_nothing(tuned):
-    plan = make_plan(load_params(tuned), tuned)
-    plan = with_choices(plan, read_choices(plan, tuned))
-    jobs = [*plan.jobs, *(job for search in plan.searches for job in search.trials)]
-    assert len(jobs) == 18
-    for job in jobs:  # DVC compares the files' bytes
-        assert tuned.job_spec(job.name).read_text(encoding="utf-8") == f"{key(job)}\n"
-    tuned.choices.unlink()
-    choose_all(tuned)
-    assert list(map(key, read_plan(tuned).jobs)) == list(map(key, plan.jobs))
+    stored = read_plan(tuned)
+    tuned.params.write_text(migrated_params(tuned)[0])
+    policy = Policy(tuned, plan := make_plan(load_params(tuned), tuned), read_only=True)
+    assert policy.look_up(plan.jobs) == []
+    assert {key(run.record.job) for run in policy.runs.values()} >= set(map(key, stored.jobs))
+    assert len(policy.runs) == len(stored.jobs) + len(stored.trials) == 19
 
 
 @pytest.mark.parametrize(
@@ -125,7 +124,7 @@ def test_an_export_of_format_2_predicts_what_it_predicted_without_its_study(tune
     assert_predicts(tuned, model, table)
 
 
-@pytest.mark.parametrize(("content", "message"), [('{"format": 3}', "later ensemblab"), ('{"form', "damaged")])
+@pytest.mark.parametrize(("content", "message"), [('{"format": 99}', "later ensemblab"), ('{"form', "damaged")])
 def test_a_run_from_a_later_version_or_a_damaged_one_is_named(stored, content, message):
     folder = stored.run("toy/cnn/sgd/seed1")
     (folder / "run.json").write_text(content)

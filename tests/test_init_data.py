@@ -134,7 +134,7 @@ def test_the_extreme_sizes_are_valid_studies_and_each_size_costs_more_than_the_l
         text, _ = pick_recipe(DEFAULT, write_npz(tmp_path / "toy.npz"), data, gpu, size)
         plan = make_plan(parse_params(YAML(typ="safe").load(text), study), study)
         assert set(size.arms) <= plan.arms.keys()
-        assert {len(search.trials) for search in plan.searches} == {size.trials} - {0}
+        assert {search.count for search in plan.searches} == {size.trials} - {0}
         assert not any(job.method == "probe" for job in plan.trials)
 
 

@@ -165,7 +165,7 @@ def test_any_edit_gives_a_valid_plan_or_a_named_error(data):
         assert re.match(r"(?s)params.yaml has \d+ problems?:\n  .*: .", str(refusal))  # noqa: PT017
     else:
         assert Plan.model_validate_json(plan.model_dump_json()) == plan
-        assert len({job.stage for job in plan.jobs}) == len(plan.jobs) > 0
+        assert len({job.name for job in plan.jobs}) == len(plan.jobs) > 0
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import errno
 import multiprocessing
+import os
 import random
 import signal
 import subprocess
@@ -16,12 +17,13 @@ from ensemblab.runs.folder import read_run
 from ensemblab.runs.live import live_files, read_live
 from ensemblab.training import checkpoint
 from jobs import job_of, prepared, train, train_until_killed
-from studies import edit_params, environment, run
+from studies import edit_params, environment
+from tasks import wait_until
 
 
 def kill_after(study, plan, job, steps):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "pydantic", "numpy"])
+    context.set_forkserver_preload(["ensemblab.schedule.preload"])
     process = context.Process(target=train_until_killed, args=(study, plan, job, steps))
     process.start()
     process.join()
@@ -124,48 +126,20 @@ def test_exhausted_memory_is_a_plain_message():
         torch.empty(2**60, dtype=torch.uint8)
 
 
-@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_stops_a_stage_cleanly_and_says_how_to_go_on(copied, sent):
+@pytest.mark.parametrize(("sent", "group"), [(signal.SIGTERM, False), (signal.SIGINT, True)], ids=["kill", "Ctrl-C"])
+def test_a_signal_stops_a_stage_cleanly_and_says_how_to_go_on(copied, sent, group):
     study, _ = copied
-    edit_params(study, models__cnn__epochs=100_000)
-    command = [sys.executable, "-m", "stages.train", job_of(prepared(study), "sgd").name]
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    edit_params(study, models__cnn__epochs=100_000, skip=["swa", "ine", "fge"])
+    prepared(study)
+    command = [sys.executable, "-m", "stages.train", "teacher"]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
     with subprocess.Popen(command, cwd=study.root, env=environment(ENSEMBLAB_MIRROR="off"), **options) as stage:
-        first, second = stage.stdout.readline(), stage.stdout.readline()
-        stage.send_signal(sent)
+        first = stage.stdout.readline()
+        wait_until(lambda: any(read_live(path).history for path in live_files(study)))
+        (os.killpg if group else os.kill)(stage.pid, sent)
         output = stage.stdout.read()
     assert "toy/cnn/sgd/seed1: on " in first
     assert " CPU, 1 thread" in first
-    assert "epoch 1/100000" in second
     assert stage.returncode == 130
     assert output.strip() == "Stopped. Run the same command again to go on from the last checkpoint."
     assert [read_live(path).record.status for path in live_files(study)] == ["killed"]
-
-
-def test_a_finished_run_that_dvc_never_recorded_is_not_trained_again_but_a_forced_one_is(copied, monkeypatch):
-    study, plan = copied
-    job = job_of(plan, "sgd")
-    with monkeypatch.context() as patch:
-        patch.setenv("DVC_STAGE", job.stage)
-        unrecorded = train(study, plan, job).uid
-
-    def uid_after_repro(*flags):
-        run(study, "dvc", "repro", "--single-item", job.stage, *flags, ENSEMBLAB_MIRROR="off")
-        return read_run(study.run(job.name)).record.uid
-
-    assert uid_after_repro() == unrecorded
-    assert uid_after_repro("--force") != unrecorded
-
-
-@pytest.mark.parametrize("shell", ["/bin/sh", "/bin/bash"])
-def test_a_job_stops_when_the_dvc_that_started_it_is_killed(copied, shell):
-    study, _ = copied
-    edit_params(study, models__cnn__epochs=100_000)
-    command = ["dvc", "repro", "--single-item", job_of(prepared(study), "sgd").stage]
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(
-        command, cwd=study.root, env=environment(ENSEMBLAB_MIRROR="off", SHELL=shell), **options
-    ) as dvc:
-        next(line for line in dvc.stdout if ": epoch 1/" in line)
-        dvc.kill()
-        assert "Stopped." in dvc.communicate(timeout=120)[0]

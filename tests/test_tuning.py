@@ -7,14 +7,13 @@ import shutil
 import numpy as np
 import pytest
 from ruamel.yaml import YAML
-from scipy.stats import qmc
 
 from ensemblab.analysis.tuning import TunedArm
 from ensemblab.cli import studies as cli
 from ensemblab.config.choices import TrialScore, Tuned, read_choices
 from ensemblab.config.keys import key
 from ensemblab.config.plan import read_plan
-from ensemblab.config.search import Range
+from ensemblab.config.search import ANY_RATE, Range
 from ensemblab.data.store import Data, Split
 from ensemblab.errors import UserError
 from ensemblab.plan.load import parse_params
@@ -22,16 +21,14 @@ from ensemblab.plan.planner import make_plan
 from ensemblab.report.build import build_report
 from ensemblab.report.tables.tuning import _entries
 from ensemblab.runs.folder import read_run
-from ensemblab.stages import train as stage
-from ensemblab.stages.choose import choose_all
 from ensemblab.studies.estimate import random_data
 from ensemblab.studies.scaffold import presets
 from ensemblab.study import Study
 from ensemblab.tracking.store import open_store
 from ensemblab.tracking.sync import sync
 from ensemblab.tuning.data import without_test
-from jobs import every_family, prepared, with_other_methods
-from studies import make_study, tiny_params, write_npz
+from jobs import every_family, tune_and_train, with_other_methods
+from studies import edit_params, make_study, tiny_params, write_npz
 
 RATES = [1e-6, 0.05, 1e6]
 
@@ -56,21 +53,10 @@ def test_every_arm_of_every_section_gets_as_many_trials_and_the_first_is_as_writ
     assert {search.arm for search in plan.searches} == set(jobs)
     for search in plan.searches:
         first, written = search.trials[0], jobs[search.arm]
-        assert len({key(job.model_copy(update={"trial_name": None})) for job in search.trials}) == 4
+        assert (search.count, search.spare, search.space["lr"]) == (4, True, ANY_RATE)
         assert (first.recipe, first.settings) == (written.recipe, written.settings)
         assert len(search.space) <= 3
         assert not {job.seed for job in search.trials} & set(plan.seeds)
-
-
-def test_rates_follow_sobols_sequence_from_a_tenth_to_ten_times_the_written_one(plan_of):
-    shares = qmc.Sobol(1, scramble=False).random(8)[1:, 0]
-    rates = [job.recipe.lr for job in search_of(plan_of(tuning={"trials": 7}), "sgd").trials]
-    assert rates == pytest.approx(0.005 * 100**shares, rel=5e-3)
-
-
-def test_more_trials_and_other_seeds_leave_the_earlier_trials_as_they_are(plan_of):
-    few, more = plan_of(tuning={"trials": 3}), plan_of(tuning={"trials": 6}, seeds=[4, 5])
-    assert {key(job) for job in few.trials} < {key(job) for job in more.trials}
 
 
 def test_a_share_of_the_budget_shrinks_teacher_student_and_schedule(plan_of):
@@ -78,13 +64,37 @@ def test_a_share_of_the_budget_shrinks_teacher_student_and_schedule(plan_of):
     models["cnn"]["epochs"] = 20
     plan = plan_of(tuning={"trials": 2, "share": 0.25}, models=models, swa={"start": 9})
     assert search_of(plan, "sgd").trials[0].epochs == range(1, 6)
-    assert search_of(plan, "ine-plain").trials[0].epochs == range(4, 6)
+    assert search_of(plan, "ine-plain").trials[0].epochs == range(4, 7)  # never under three epochs
     assert search_of(plan, "swa").trials[0].settings["start"] == 3
 
 
 def test_swas_second_rate_moves_with_the_first(plan_of):
-    for job in search_of(plan_of(tuning={"trials": 3}), "l2_swa").trials:
-        assert job.settings["swa_lr"] == pytest.approx(job.recipe.lr / 2, rel=5e-3)
+    search = search_of(plan_of(tuning={"trials": 3}), "l2_swa")
+    assert search.following_the_rate(search.points[0] | {"lr": 0.4})["swa_lr"] == 0.2
+
+
+def test_listed_points_follow_the_first_and_once_they_fill_the_trials_no_spare_does(plan_of):
+    points = {"toy/cnn/sgd": [{"lr": 0.3}, {"lr": 0.01, "momentum": 0.5}]}
+    search = search_of(plan_of(tuning={"trials": 3, "points": points}), "sgd")
+    assert [(job.recipe.lr, job.recipe.momentum) for job in search.trials] == [(0.05, 0.9), (0.3, 0.9), (0.01, 0.5)]
+    assert (search.spare, search_of(plan_of(tuning={"trials": 4, "points": points}), "sgd").spare) == (False, True)
+    with pytest.raises(UserError, match=r"tuning\.points\.toy/cnn/sgd\.rate: unknown key"):
+        plan_of(tuning={"trials": 3, "points": {"toy/cnn/sgd": [{"rate": 0.3}]}})
+
+
+def test_a_student_starts_from_what_its_teachers_tuning_chose_for_a_setting_that_they_share(tmp_path):
+    ranges = {
+        "all": {"lr": "pinned"},
+        "l2sp": {"sp_body": "pinned", "sp_head": [0.01]},
+        "ine_l2sp": {"strength": [1.0]},
+    }
+    params = every_family(
+        write_npz(tmp_path / "toy.npz"), skip=["l2", "l2_swa"], tuning={"trials": 2, "ranges": ranges}
+    )
+    params["transfer"]["sp_head"] = 500.0  # which diverges
+    plan, _ = tune_and_train(make_study(tmp_path / "study", params | {"ine": {}, "ste": {}}))
+    student = search_of(plan, "ine_l2sp-plain")
+    assert {job.settings["sp_head"] for job in (*plan.jobs, *student.trials)} == {0.01}
 
 
 def test_a_range_can_be_replaced_and_a_setting_pinned(plan_of):
@@ -102,34 +112,28 @@ def test_a_range_can_be_replaced_and_a_setting_pinned(plan_of):
 def test_what_defines_a_variant_is_not_tuned_away(plan_of):
     ine = tiny_params("")["ine"] | {"variants": {"weak": {"strength": 0.1}}}
     plan = plan_of(tuning={"trials": 3}, ine=ine)
-    assert {job.settings["strength"] for job in search_of(plan, "ine-weak").trials} == {0.1}
+    assert ["strength" in search_of(plan, arm).space for arm in ("ine-plain", "ine-weak")] == [True, False]
 
 
-@pytest.mark.parametrize(("under", "expected"), [("all", {0.1}), ("ine", {0.1}), ("ine-weak", {0.1, 2.0})])
+@pytest.mark.parametrize(("under", "expected"), [("all", {}), ("ine", {}), ("ine-weak", {"strength": [2.0]})])
 def test_only_a_range_under_its_own_name_tunes_what_defines_a_variant(plan_of, under, expected):
     ine = tiny_params("")["ine"] | {"variants": {"weak": {"strength": 0.1, "lr": 0.02}}}
     ranges = {under: {"strength": [2.0], "lr": [0.3]}}
-    trials = search_of(plan_of(tuning={"trials": 2, "ranges": ranges}, ine=ine), "ine-weak").trials
-    assert {job.settings["strength"] for job in trials} == expected
-    assert [job.recipe.lr for job in trials] == [0.02, 0.3]
+    space = search_of(plan_of(tuning={"trials": 2, "ranges": ranges}, ine=ine), "ine-weak").space
+    assert space == {"lr": [0.3], **expected}
 
 
 def test_what_tells_two_arms_of_one_method_apart_is_not_tuned_away(plan_of):
     arms = {"few": {"method": "snapshot", "members": 2}, "snapshot": {}, "soup": {"members": 2}}
     plan = plan_of(tuning={"trials": 3}, compare={"datasets": ["toy"], "models": ["cnn"], "arms": arms})
-    tried = {arm: {job.settings["members"] for job in search_of(plan, arm).trials} for arm in arms}
-    assert tried == {"few": {2}, "snapshot": {4}, "soup": {2, 3, 6}}
+    assert ["members" in search_of(plan, arm).space for arm in arms] == [False, False, True]
 
 
 def test_a_setting_left_to_its_default_is_not_shown_as_none(plan_of):
     search = search_of(plan_of(tuning={"trials": 2}), "mc_dropout")
     trial = TrialScore(accuracy=50, balanced_accuracy=50, nll=1, epochs=1, flops=1)
-    arm = TunedArm(search, Tuned(digest="", winner=0, trials=[trial] * 2), setting=None, arm=None)
+    arm = TunedArm(search, Tuned(digest="", winner=0, points=search.points, trials=[trial]), setting=None, arm=None)
     assert _entries(arm, "accuracy")[1].text == "lr 0.05, dropout at its default"
-
-
-def test_whole_number_ranges_give_each_number_an_equal_stretch():
-    assert [Range(1, 4).at(share / 8) for share in range(8)] == [1, 1, 2, 2, 3, 3, 4, 4]
 
 
 @pytest.mark.parametrize(
@@ -172,12 +176,7 @@ def tuned_study(folder, data, validation=0.25):
     params = tiny_params(data, skip=["swa", "fge"], tuning={"trials": 4, "ranges": {"sgd": {"lr": RATES}}})
     params["own_datasets"]["toy"]["validation"] = validation
     params["models"]["cnn"]["lr"] = 1e-5
-    study = make_study(folder, params)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ENSEMBLAB_MIRROR", "off")
-        for job in prepared(study).trials:
-            stage.train(study, job.name)
-    choose_all(study)
+    tune_and_train(study := make_study(folder, params))
     return study
 
 
@@ -185,10 +184,6 @@ def tuned_study(folder, data, validation=0.25):
 def tuned(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tuned")
     study = tuned_study(folder / "study", write_npz(folder / "toy.npz"))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ENSEMBLAB_MIRROR", "off")
-        for job in read_plan(study).jobs:
-            stage.train(study, job.name)
     build_report(study, read_plan(study))
     return study
 
@@ -248,11 +243,14 @@ def test_shuffling_the_test_labels_changes_no_choice(tmp_path, validation):
     assert one == other
 
 
-def test_a_job_does_not_train_before_its_settings_are_chosen(tuned, tmp_path):
-    study = Study.at(shutil.copytree(tuned.root, tmp_path / "copy"))
-    study.choices.unlink()
-    with pytest.raises(UserError, match="tuning has not chosen its settings"):
-        stage.train(study, "toy/cnn/sgd/seed1")
+def test_more_trials_and_other_seeds_reuse_the_trials_and_an_untuned_study_its_own_runs(tuned, tmp_path):
+    study, earlier = Study.at(shutil.copytree(tuned.root, tmp_path / "copy")), read_plan(tuned)
+    edit_params(study, seeds=[2], tuning__trials=7)
+    plan, trained = tune_and_train(study)
+    assert set(map(key, earlier.trials)) < set(map(key, plan.trials))
+    assert set(trained) == {job.name for job in (*plan.jobs, *plan.trials)} - {job.name for job in earlier.trials}
+    edit_params(study, seeds=[1], tuning__trials=4)
+    assert tune_and_train(study) == (earlier, [])
 
 
 def test_mlflow_has_the_trials_under_their_arm_and_apart_from_the_results(tuned, tmp_path):
@@ -270,16 +268,10 @@ def test_mlflow_has_the_trials_under_their_arm_and_apart_from_the_results(tuned,
     assert sync(study, store) == 0
 
 
-def test_each_fold_is_tuned_apart(tmp_path, monkeypatch):
-    monkeypatch.setenv("ENSEMBLAB_MIRROR", "off")
+def test_each_fold_is_tuned_apart(tmp_path):
     params = tiny_params(write_npz(tmp_path / "toy.npz"), skip=["swa", "fge", "ine"], folds=2, tuning={"trials": 2})
     study = make_study(tmp_path / "study", params)
-    for job in prepared(study).trials:
-        stage.train(study, job.name)
-    choose_all(study)
-    for job in read_plan(study).jobs:
-        stage.train(study, job.name)
-    build_report(study, read_plan(study))
+    build_report(study, tune_and_train(study)[0])
     with (study.reports / "tuning.csv").open() as file:
         chosen = [(row["model"], row["arm"]) for row in csv.DictReader(file) if row["chosen"] == "True"]
     assert chosen == [("cnn.fold1", "sgd"), ("cnn.fold2", "sgd")]
@@ -292,4 +284,4 @@ def test_every_preset_has_a_tuned_form(tmp_path, preset, monkeypatch):
     cli.init(tmp_path, preset, trials=2)
     study = Study.at(tmp_path)
     plan = make_plan(parse_params(YAML(typ="safe").load(written[0]), study), study)
-    assert {len(search.trials) for search in plan.searches} == {2}
+    assert {search.count for search in plan.searches} == {2}

@@ -1,35 +1,38 @@
-"""Upgrading a real study of format 1, which the released code made: trained, swept, and interrupted in a new seed.
+"""Upgrading real studies that released versions made: trained, swept, and interrupted in a new seed.
 
-fixtures/format1-study.zip has its code, DVC's cache and the checkpoint; only git's history, the bundled sample
-and the reports' pages and figures are left out. Never regenerate it.
+fixtures/format1-study.zip is 0.1's, with its copy of the code. format2-study.zip is 0.2's, and is tuned. They have
+DVC's cache and the checkpoint; only git's history, the bundled sample and the reports' pages and figures are left
+out. Never regenerate them.
 """
 
 import json
 import re
-import shutil
 import zipfile
 
-import pandas as pd
 import pytest
 
 from ensemblab import __version__
 from ensemblab.config.plan import read_plan
 from ensemblab.errors import UserError
+from ensemblab.migrate import upgrade
 from ensemblab.runs.folder import read_run
-from ensemblab.studies import upgrade
 from ensemblab.study import Study
+from jobs import tune_and_train
 from studies import REPOSITORY, edit_params, run
 
 OFF = {"ENSEMBLAB_MIRROR": "off"}
 
 
+def unpacked(name, folder):
+    with zipfile.ZipFile(REPOSITORY / "tests" / "fixtures" / name) as archive:
+        archive.extractall(folder)
+    run(study := Study.at(folder), "git", "init")
+    return study
+
+
 @pytest.fixture
 def old(tmp_path):
-    with zipfile.ZipFile(REPOSITORY / "tests" / "fixtures" / "format1-study.zip") as archive:
-        archive.extractall(tmp_path / "old study")
-    study = Study.at(tmp_path / "old study")
-    run(study, "git", "init")
-    return study
+    return unpacked("format1-study.zip", tmp_path / "old study")
 
 
 def files(study):
@@ -50,7 +53,6 @@ def test_until_it_is_upgraded_it_runs_its_own_code_and_a_preview_changes_nothing
     assert (
         f"{__version__} is installed. This study runs its own copy, 0.1.0" in run(old, "ensemblab", "--version").stdout
     )
-    assert "6 jobs, 20 epochs" in run(old, "ensemblab", "check").stdout
     assert "3 runs kept, 0 stale, 3 untrained" in run(old, "ensemblab", "upgrade", "--dry-run").stdout
     assert files(old) == before
     edit_params(old, compare={})
@@ -61,7 +63,7 @@ def test_an_interrupted_upgrade_is_finished_by_the_next_and_nothing_is_trained_a
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    runs = {path: path.read_bytes() for path in old.root.glob("runs/*/*/*/seed1/**/*") if path.is_file()}
+    runs = {path: path.read_bytes() for path in old.root.glob("runs/*/*/*/seed1/**/*.*")}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
         patch.setattr(upgrade, "write_plan", interrupt)
         upgrade.apply(old, upgrade.preview(old), set_aside=False)
@@ -77,9 +79,7 @@ def test_an_interrupted_upgrade_is_finished_by_the_next_and_nothing_is_trained_a
     assert "Mixed numerics" not in (old.reports / "index.html").read_text(encoding="utf-8")
 
     edit_params(old, seeds=[1], ine__heads=1)  # a point of its sweep, which only DVC's cache has
-    edit_params(old, evaluate__shift=True)
-    assert trained(run(old, "dvc", "repro", **OFF).stdout) == []
-    assert (pd.read_csv(old.reports / "runs.csv")[["shift_accuracy", "flops_inference"]] > 0).all(axis=None)
+    assert trained(run(old, "dvc", "repro", "aggregate", **OFF).stdout) == []
     record = read_run(old.run("toy/cnn/ine-plain/seed1")).record
     assert (record.format, record.job.settings["heads"], record.job in read_plan(old).jobs) == (1, 1, True)
 
@@ -111,11 +111,27 @@ def test_the_preview_says_why_a_run_goes_stale(old):
     }
 
 
-def test_it_goes_through_where_a_teacher_was_stopped_while_it_retrained(old, monkeypatch):
-    """DVC has deleted that run's folder, so it cannot record the student's stage, whose own folder is still there."""
-    monkeypatch.setattr(upgrade, "_current_data", lambda *_: [])  # spares a slow `dvc status`
-    shutil.rmtree(old.run("toy/cnn/sgd_teacher/seed1"))
-    found = upgrade.preview(old)
-    upgrade.apply(old, found, set_aside=False)
-    assert {job.method for job in found.in_place + found.in_cache} == {"sgd", "sgd_teacher", "ine"}
-    assert not old.upgrade_journal.exists()
+def test_a_tuned_study_of_format_2_keeps_its_runs_trials_choices_sweep_and_checkpoint(tmp_path):
+    study = unpacked("format2-study.zip", tmp_path / "old study")
+    before = {path.parent: read_run(path.parent).record.uid for path in study.root.glob("[rt]*/*/*/*/*/run.json")}
+    chosen = {arm: choice["winner"] for arm, choice in json.loads(study.choices.read_bytes()).items()}
+    assert any(chosen.values())
+    refused = run(study, "python", "-m", "stages.train", "toy/cnn/sgd/seed2", check=False).stdout
+    assert "pinned to ensemblab 0.2.0" in refused
+    found = upgrade.preview(study)
+    assert (len(found.kept), found.trials, found.stale, found.edits) == (3, 7, {}, [])
+    upgrade.apply(study, found, set_aside=False)
+    assert not (study.root / "stages" / "expand.py").exists()
+
+    output = run(study, "dvc", "repro", "aggregate", **OFF).stdout
+    assert sorted(trained(output)) == [f"toy/cnn/{arm}/seed2" for arm in ("ine-plain", "sgd", "sgd_teacher")]
+    assert re.findall(r"(\S+): resuming after epoch", output) == ["toy/cnn/sgd/seed2"]
+    assert {folder: read_run(folder).record.uid for folder in before} == before
+    assert {arm: choice["winner"] for arm, choice in json.loads(study.choices.read_bytes()).items()} == chosen
+    assert not re.search(r"(?m)^  (tune|baseline|expand)", (study.root / "dvc.lock").read_text())
+
+    written = study.params.read_bytes()
+    upgrade.apply(study, upgrade.preview(study), set_aside=False)
+    assert study.params.read_bytes() == written
+    edit_params(study, seeds=[1], ine__heads=1)  # a point of its sweep, which only DVC's cache has
+    assert tune_and_train(study)[1] == []

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 TRACEBACK = "ENSEMBLAB_TRACEBACK"
 DISK_FULL = "The disk is full. Free some space and run the same command again; the last checkpoint is kept."
+OUT_OF_MEMORY = "Out of memory. Go on with `ensemblab run` and fewer --jobs, or lower the model's batch_size."
 
 
 class UserError(Exception):
@@ -47,10 +48,7 @@ def explain(error: BaseException) -> str | None:
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "no space left on device" in text:
         return DISK_FULL
     if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
-        return (
-            "Out of memory. Run fewer jobs at once and the same command goes on from the last checkpoint, "
-            "or lower the model's batch_size."
-        )
+        return OUT_OF_MEMORY
     return str(error) if isinstance(error, OSError) else None
 
 

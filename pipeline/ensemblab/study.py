@@ -39,8 +39,8 @@ class Study:
         return self.root / "plan"
 
     @property
-    def trial_keys(self) -> Path:
-        return self.root / "tuning" / ".keys"
+    def trained(self) -> Path:
+        return self.root / "trained"
 
     @property
     def choices(self) -> Path:
@@ -59,8 +59,9 @@ class Study:
         return self.root / "ensemblab.lock"
 
     @property
-    def grids(self) -> Path:
-        return self.root / "stages" / "grids.json"
+    def is_checkout(self) -> bool:
+        """ensemblab's own repository is a study too."""
+        return (self.root / "pipeline" / "ensemblab" / "stages").is_dir()
 
     @property
     def upgrade_journal(self) -> Path:
@@ -77,22 +78,16 @@ class Study:
 
     @property
     def state(self) -> Path:
-        """Checkpoints, locks and live run records. DVC never deletes or caches these."""
+        """Stored runs, checkpoints, locks and logs. DVC never deletes or caches these."""
         return self.home / ".ensemblab"
 
     def data_spec(self, dataset: str) -> Path:
         return self.plan / "data" / f"{dataset}.json"
 
-    def job_spec(self, name: str) -> Path:
-        return (self.trial_keys if _is_trial(name) else self.plan / "jobs") / f"{name}.json"
-
     def data(self, dataset: str) -> Path:
         return self.root / "data" / dataset
 
     def run(self, name: str) -> Path:
-        return self.root / ("tuning" if _is_trial(name) else "runs") / name
-
-
-def _is_trial(name: str) -> bool:
-    """A job's name ends in seedN, or for one of tuning's in trialN."""
-    return name.count("/") == 3 and name.rpartition("/")[2].startswith("trial")
+        """A job's name ends in seedN, or for one of tuning's in trialN."""
+        is_trial = name.count("/") == 3 and name.rpartition("/")[2].startswith("trial")
+        return self.root / ("tuning" if is_trial else "runs") / name

@@ -82,7 +82,7 @@ def votes(members: Sequence[Logits]) -> NDArray[np.int64] | None:
 
 def unusable(run: Run, name: str, fault: str) -> UserError:
     job = run.record.job
-    return UserError(f"{job.name}: {name} is {fault}. Train it again: dvc repro --force -s {job.stage}")
+    return UserError(f"{job.name}: {name} is {fault}. Train it again: ensemblab run --force {job.name}")
 
 
 def _held_if_small(logits: Lazy) -> Logits:

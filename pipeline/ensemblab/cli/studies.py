@@ -5,6 +5,7 @@ import re
 import shlex
 import sys
 from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -82,17 +83,17 @@ def check(
     time: Annotated[bool, typer.Option("--time", help="Time a few steps, to estimate hours on this machine.")] = False,
 ) -> None:
     """Validate params.yaml, and list the jobs and which are stale. Trains nothing."""
-    from ensemblab.config.pin import require_pinned
+    from ensemblab.config.pin import require_pinned_numerics
     from ensemblab.plan.dry_run import dry_run_networks
     from ensemblab.plan.load import load_params
     from ensemblab.plan.planner import make_plan
-    from ensemblab.runner.staleness import stale_jobs
+    from ensemblab.schedule.status import stale_jobs
     from ensemblab.studies.estimate import duration, estimate_seconds
     from ensemblab.sweeps.experiments import warn_of_untracked_source
     from ensemblab.training.device import find_device
 
     study = Study.here()
-    require_pinned(study)
+    require_pinned_numerics(study)
     plan = make_plan(load_params(study), study)
     dry_run_networks(plan, study)
     try:
@@ -101,20 +102,19 @@ def check(
         warn(str(error))
     _warn_of_hidden_data(study, plan)
     warn_of_untracked_source(study)
-    names = stale_jobs(study, plan)
-    stale = [job for job in plan.jobs if job.name in names]
-    trials = [job for job in plan.trials if job.name in names]
-    seconds = estimate_seconds(study, plan, [*trials, *stale]) if time else None
-    _print_jobs(plan, names, seconds)
-    epochs, left = (sum(job.recipe.epochs for job in jobs) for jobs in (plan.jobs, stale))
-    print(f"\n{len(plan.jobs)} jobs, {epochs:,} epochs. Stale: {len(stale)} jobs, {left:,} epochs.")
-    if plan.trials:
-        epochs, left = (sum(job.recipe.epochs for job in jobs) for jobs in (plan.trials, trials))
-        print(f"Tuning adds {len(plan.trials)} jobs, {epochs:,} epochs. Stale: {len(trials)} jobs, {left:,} epochs.")
+    due = stale_jobs(study, plan)
+    stale, trials = [job for job in due if not job.trial_name], [job for job in due if job.trial_name]
+    seconds = estimate_seconds(study, plan, due) if time else None
+    _print_jobs(plan, {job.name for job in stale}, seconds)
+    print(f"\n{_size(plan.jobs)}. Stale: {_size(stale)}.")
+    if tuning := [*plan.tutors, *(job for search in plan.searches for job in search.expected_trials)]:
+        print(f"Tuning adds {_size(tuning)}, and up to two spare trials an arm. Stale: {_size(trials)}.")
+    if plan.second_look:
+        print(f"The second look adds at most {_size(plan.second_jobs)}.")
     if plan.trial:
         print(f"This is a trial: at most {plan.trial.epochs} epochs and {plan.trial.images} images a split.")
     if seconds is not None:
-        print(f"About {duration(sum(seconds.values()))} of training here, and a few seconds to start each job.")
+        print(f"About {duration(sum(seconds.values()))} of training here, one job at a time.")
 
 
 def upgrade(
@@ -125,7 +125,7 @@ def upgrade(
     ] = False,
 ) -> None:
     """Bring this study to the installed version. It first says which runs it keeps, and which go stale and why."""
-    from ensemblab.studies.upgrade import apply, preview
+    from ensemblab.migrate.upgrade import apply, preview
 
     study = Study.here()
     found = preview(study)
@@ -135,13 +135,15 @@ def upgrade(
         print("Upgraded. `dvc repro` brings the report up to date; then commit the study with `git commit --all`.")
 
 
+def _size(jobs: list["Job"]) -> str:
+    return f"{len(jobs)} jobs, {sum(job.recipe.epochs for job in jobs):,} epochs"
+
+
 def _print_jobs(plan: "Plan", stale: set[str], seconds: dict[str, float] | None) -> None:
     """A line for each method, data set and model, with its seeds together."""
     from ensemblab.studies.estimate import duration
 
-    def arm(job: "Job") -> str:
-        return job.name.rpartition("/")[0]
-
+    arm = attrgetter("folder")
     width = max(len(arm(job)) for job in plan.jobs)
     print(f"{'job':{width}}  epochs  seeds  stale seeds")
     for name, group in groupby(sorted(plan.jobs, key=arm), arm):

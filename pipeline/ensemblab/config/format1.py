@@ -1,9 +1,13 @@
 """A job of format 1 had a field for each of the papers' methods, where it now has `settings`."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 from ensemblab.config.methods import METHODS
 
+# The digests of the files that format 1 copied into a study, and of the source of each of its training stages.
+FILES, CODE = map(json.loads(Path(__file__).with_suffix(".json").read_bytes()).get, ("files", "code"))
 _INE = "heads split head_init objective noise strength reduction temperature mix scale"
 SECTIONS = {  # each field's keys, and the setting that each has become
     "ine": {name: name for name in _INE.split()},

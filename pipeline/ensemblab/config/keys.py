@@ -24,7 +24,11 @@ def key(job: Job) -> str:
 
 def full_key(job: Job, data: str, teacher: str | None) -> str:
     """A folder's name, from the key and the inputs' digests. No other job can resume from what is in it."""
-    return f"{job.name.replace('/', '.')}.{hashlib.sha256(f'{key(job)}{data}{teacher}'.encode()).hexdigest()[:16]}"
+    return f"{job.name.replace('/', '.')}.{digest(key(job), data, str(teacher))}"
+
+
+def digest(*parts: str) -> str:
+    return hashlib.sha256("".join(parts).encode()).hexdigest()[:16]
 
 
 def same_settings(one: Job, other: Job) -> bool:

@@ -6,11 +6,12 @@ from typing import Literal
 Paper = Literal["ine", "ste", "transfer"]
 Family = Paper | Literal["compare"]
 FAMILIES: tuple[Paper, ...] = ("ine", "ste", "transfer")
+PHASES = ("teacher", "ine", "ste", "transfer", "compare")  # the training stages, in dvc.yaml's order
 
 
 @dataclass(frozen=True)
 class MethodInfo:
-    """An arm. `family` is its section of params.yaml, `stage` its group in dvc.yaml, and `code` its method's class.
+    """An arm. `family` is its section of params.yaml, `stage` the phase that trains it, and `code` its method's class.
 
     `teacher` is the arm whose run it builds on. An arm that `pools` trains nothing: it averages the probabilities
     of that arm's seeds, or of each of its runs and their own teacher. A `compared` arm has a row in the tables; the
@@ -32,12 +33,12 @@ class MethodInfo:
 
 
 _ALL = (
-    MethodInfo("sgd", "SGD", "ine", "baseline", "sgd:Sgd", plain=True),
-    MethodInfo("sgd_teacher", "SGD teacher", "ine", "sgd_teacher", "sgd:Sgd", compared=False),
+    MethodInfo("sgd", "SGD", "ine", "teacher", "sgd:Sgd", plain=True),
+    MethodInfo("sgd_teacher", "SGD teacher", "ine", "teacher", "sgd:Sgd", compared=False),
     MethodInfo("ine", "INE", "ine", "ine", "ine:Ine", "sgd_teacher", ("sgd",), True),
-    MethodInfo("swa", "SWA", "ine", "baseline", "swa:Swa", baselines=("sgd",)),
-    MethodInfo("ine_plus", "INE+", "ine", "ine_plus", "ine:Ine", "swa", ("swa",), True),
-    MethodInfo("fge", "FGE", "ine", "fge", "fge:Fge", "sgd_teacher", ("sgd",)),
+    MethodInfo("swa", "SWA", "ine", "teacher", "swa:Swa", baselines=("sgd",)),
+    MethodInfo("ine_plus", "INE+", "ine", "ine", "ine:Ine", "swa", ("swa",), True),
+    MethodInfo("fge", "FGE", "ine", "ine", "fge:Fge", "sgd_teacher", ("sgd",)),
     MethodInfo("ine_plus_plus", "INE++", "ine", None, None, "ine_plus", ("fge",), True, pools="teacher"),
     MethodInfo("deep_ensemble", "Deep ensemble", "ine", teacher="sgd", pools="seeds"),
     MethodInfo("dense", "No regularisation", "ste", "ste", "ste:Dense"),
@@ -49,7 +50,7 @@ _ALL = (
     MethodInfo("l2sp", "L²-SP", "transfer", "transfer", "transfer:L2Sp", baselines=("l2",)),
     MethodInfo("l2sp_teacher", "L²-SP teacher", "transfer", "transfer", "transfer:L2Sp", compared=False),
     MethodInfo(
-        "ine_l2sp", "INE (L²-SP)", "transfer", "ine_l2sp", "ine_l2sp:IneL2Sp", "l2sp_teacher", ("l2", "l2sp"), True
+        "ine_l2sp", "INE (L²-SP)", "transfer", "transfer", "ine_l2sp:IneL2Sp", "l2sp_teacher", ("l2", "l2sp"), True
     ),
 )
 METHODS = {method.id: method for method in _ALL}  # in the order of the tables' rows
@@ -58,13 +59,6 @@ PLAIN = "plain"
 
 
 def run_name(dataset: str, model: str, method: str, variant: str, seed: int) -> str:
-    """A run's folder under runs/, as dvc.yaml spells it. `variant` is empty for the plain method."""
+    """A run's folder under runs/. `variant` is empty for the plain method."""
     arm = f"{method}-{variant or PLAIN}" if method in METHODS and METHODS[method].has_variants else method
     return f"{dataset}/{model}/{arm}/seed{seed}"
-
-
-def stage_name(dataset: str, model: str, method: str, variant: str, seed: int) -> str:
-    info = METHODS[method]
-    shares_group = sum(other.stage == info.stage for other in METHODS.values()) > 1
-    values = [method] * shares_group + [dataset, model] + [variant or PLAIN] * info.has_variants + [str(seed)]
-    return f"{info.stage}@{'-'.join(values)}"

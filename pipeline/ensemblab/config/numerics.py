@@ -5,6 +5,7 @@ author thinks of that. numerics.json lists the digests that are known to give a 
 recorded trajectories test that they do.
 """
 
+import hashlib
 import json
 from collections.abc import Mapping
 from functools import cache, lru_cache
@@ -32,6 +33,12 @@ LOOP = (
 def register() -> Mapping[str, Any]:
     """`revisions` has each part's [digest, revision], and `defaults` each group of settings' released defaults."""
     return dict(json.loads(REGISTER.read_bytes()))
+
+
+@cache
+def source_digest() -> str:
+    """Of the package, as it was when this process first asked."""
+    return hashlib.sha256(b"".join(path.read_bytes() for path in python_files(PACKAGE))).hexdigest()
 
 
 class Numerics:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ensemblab.study import Study
 
-OUTPUTS = ("plan", "links", "tuning", "runs", "evaluation", "reports")
+OUTPUTS = ("plan", "links", "trained", "tuning", "runs", "evaluation", "reports")
 DATA_OUTPUTS = ("arrays", "about")  # in data/NAME. The rest of data/ is a common place for one's own files
 MOVE_OUT = "which the study's stages overwrite. Move it out"
 

@@ -1,73 +1,38 @@
 """The files that hold the plan."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from ensemblab.config.choices import read_choices, stage_key, with_choices
-from ensemblab.config.keys import key
-from ensemblab.config.methods import FAMILIES
-from ensemblab.config.specs import Plan
+from ensemblab.config.choices import read_choices, with_choices
+from ensemblab.config.keys import digest, key
+from ensemblab.config.methods import PHASES
+from ensemblab.config.specs import Job, Plan
 from ensemblab.errors import UserError
 from ensemblab.study import Study
 
-NO_JOB = b"null\n"  # in place of a key, for a stage that DVC has and the plan has not
-LISTED = ("tune", "tune_student", "train", "student")  # the groups whose stages grids.json lists one by one
-
 
 def write_plan(plan: Plan, study: Study) -> None:
-    """A job's stage depends on its key alone. The grids of the papers' sections are always full, skipped jobs too.
+    """A phase depends on its own file alone, which has a digest of each of its jobs' keys and tuning."""
 
-    With tuning, the jobs' keys wait for its choices.
-    """
-    files = {study.plan / "plan.json": plan.model_dump_json()}
-    files |= {study.data_spec(data.name): data.model_dump_json(indent=1) for data in plan.datasets}
-    files |= {study.job_spec(job.name): stage_key(plan, job) for job in plan.trials}
-    files[study.trial_keys / "count"] = str(len(plan.trials))  # so that tuning/ is there for `choose`, even untuned
-    keys = {*study.plan.glob("jobs/**/seed*.json"), *study.trial_keys.glob("**/trial*.json")}
-    keys -= {study.job_spec(job.name) for job in (*plan.jobs, *plan.skipped)}
-    # DVC is told not to empty plan/, since it would do so before anything could object to a user's images there.
-    for stale in {*study.plan.glob("data/*.json"), *keys} - files.keys():
+    def stated(job: Job) -> str:
+        return digest(key(job), search.digest if (search := plan.search_for(job)) else "")
+
+    phases: dict[str, dict[str, str]] = {phase: {} for phase in PHASES}
+    for job in (*plan.jobs, *plan.tutors):
+        phases[job.stage][job.name] = stated(job)
+    write_if_changed(study.plan / "plan.json", f"{plan.model_dump_json()}\n".encode())
+    write_only(study.plan / "data", {f"{data.name}.json": data.model_dump_json(indent=1) for data in plan.datasets})
+    write_only(study.plan / "phases", {f"{phase}.json": json.dumps(jobs, indent=1) for phase, jobs in phases.items()})
+
+
+def write_only(folder: Path, files: Mapping[str, str]) -> None:
+    """Remove any other JSON. DVC is told to keep the folder, since a user's images may be in it by mistake."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for stale in {*folder.glob("*.json"), *folder.glob("*/*/*/seed*.json")} - set(map(folder.joinpath, files)):
         stale.unlink()
-    for path, text in files.items():
-        write_if_changed(path, f"{text}\n".encode())
-    if not plan.searches:
-        write_keys(plan, study)
-    write_grids(plan, study)
-
-
-def write_keys(plan: Plan, study: Study) -> None:
-    for job in plan.jobs:
-        write_if_changed(study.job_spec(job.name), f"{key(job)}\n".encode())
-    for job in plan.skipped:
-        write_if_changed(study.job_spec(job.name), NO_JOB)
-
-
-def grids(plan: Plan) -> dict[str, Any]:
-    """What dvc.yaml expands its stages from. DVC can give a list of params.yaml no default, so it reads them here."""
-    found: dict[str, Any] = {family: {"datasets": [], "models": []} for family in FAMILIES}
-    found |= {group: {} for group in LISTED}
-    for job in plan.trials:
-        group, _, name = job.stage.partition("@")
-        found[group][name] = {"run": job.name, "dataset": job.dataset}
-        if job.teacher:
-            found[group][name]["after"] = f"{job.teacher.run}/weights"
-        elif job in plan.tutors:
-            found[group][name]["after"] = search.arm if (search := plan.search_for(job)) else f".keys/{job.folder}"
-    for job in (*plan.jobs, *plan.skipped):
-        if job.arm:
-            group, _, name = job.stage.partition("@")
-            teacher = {"teacher": job.teacher.run} if job.teacher else {}
-            found[group][name] = {"run": job.name, "dataset": job.dataset, **teacher}
-        else:
-            for axis, name in (("datasets", job.dataset), ("models", job.model)):
-                listed = found[plan.info(job).family][axis]
-                listed[:] = sorted({*listed, name})
-    return found
-
-
-def write_grids(plan: Plan, study: Study) -> None:
-    write_if_changed(study.grids, json.dumps({"grids": grids(plan)}, indent=1, sort_keys=True).encode() + b"\n")
+    for name, text in files.items():
+        write_if_changed(folder / name, f"{text}\n".encode())
 
 
 def write_if_changed(path: Path, content: bytes) -> None:
@@ -80,8 +45,10 @@ def write_if_changed(path: Path, content: bytes) -> None:
 
 
 def read_plan(study: Study) -> Plan:
-    """The plan as the `plan` stage last wrote it, with the settings that tuning has chosen for it."""
+    """The plan as the `plan` stage last wrote it, with the settings that tuning chose and the second look's jobs."""
     plan = read_written_plan(study)
+    further = [job for job in plan.second_jobs if (study.plan / "jobs" / f"{job.name}.json").exists()]
+    plan = plan.model_copy(update={"jobs": [*plan.jobs, *further]})
     return with_choices(plan, read_choices(plan, study))
 
 

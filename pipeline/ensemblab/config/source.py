@@ -15,7 +15,7 @@ SILENT_FIELDS = {"annotation", "returns", "type_comment", "type_params", "kind",
 DECLARATIONS = {"id", "label", "baselines", "capturable", "starts_from", "recipe_defaults", "search", "can_teach"}
 DECLARATIONS |= {"rate_settings", "tuned"}
 SPECS = {"Settings", "Job", "Recipe", "Network", "Teacher"}
-JOB_NAMES = {"name", "stage", "is_ine", "_from_format_1"}
+JOB_NAMES = {"name", "stage", "is_ine", "value", "with_seed", "_from_format_1"}
 METHOD = ("ensemblab.training.method", "Method")
 
 Name = tuple[str, str]  # a module, and a name at its top level

@@ -1,18 +1,14 @@
-"""What the plan writes and the later stages read.
+"""What the plan writes and the later stages read. A spec holds every setting that can change its result."""
 
-A spec holds every setting that can change its stage's output and no other, so DVC re-runs exactly
-the stages that an edit affects.
-"""
-
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field, JsonValue, model_validator
 
 from ensemblab.config import format1
 from ensemblab.config.evaluation import Evaluate
-from ensemblab.config.methods import METHODS, MethodInfo, run_name, stage_name
+from ensemblab.config.methods import METHODS, MethodInfo, run_name
 from ensemblab.config.pixels import Fit, Intensity
-from ensemblab.config.search import Space
+from ensemblab.config.search import Point, Space
 from ensemblab.config.settings import Network, Precision, Recipe, Settings
 
 OWN = "methods."  # how a job's `code` starts if its class is in the study's methods/
@@ -94,13 +90,18 @@ class Job(Settings):
 
     @property
     def stage(self) -> str:
-        """The job's name in DVC: its group, then its matrix values."""
-        if self.trial_name:
-            waits = self.teacher or self.folder.endswith(TUTOR)
-            return f"{'tune_student' if waits else 'tune'}@{self.trial_name.replace('/', '.')}"
-        if self.arm:
-            return f"{'student' if self.teacher else 'train'}@{self.dataset}-{self.model}-{self.arm}-{self.seed}"
-        return stage_name(self.dataset, self.model, self.method, self.variant, self.seed)
+        """The phase that trains it."""
+        return "compare" if self.arm else str(METHODS[self.method].stage)
+
+    def with_seed(self, seed: int) -> "Job":
+        teacher = self.teacher and self.teacher.model_copy(
+            update={"run": f"{self.teacher.run.rpartition('/')[0]}/seed{seed}"}
+        )
+        return self.model_copy(update={"seed": seed, "teacher": teacher})
+
+    def value(self, name: str) -> JsonValue:
+        """Of a key of its recipe, or one of its method's settings."""
+        return self.recipe.model_dump().get(name, self.settings.get(name))
 
     @property
     def is_ine(self) -> bool:
@@ -129,35 +130,56 @@ class Trial(Settings):
 
 
 class Search(Settings):
-    """One arm's trials, with the values that each tries. `heirs` take the best: the arm, and teachers that are its
-    shorter runs. Both are named by their folders.
+    """One arm's tuning. `heirs` take its best trial: the arm, and teachers that are its shorter runs, by their folders.
+
+    `points` and `trials` are those known so far, the first with the settings as written. There will be `count` of
+    them, and `spare` ones if the rate needs them. `following` are the settings that move with the rate, and a student
+    `inherits` some from its teacher. `digest` is of all that the choice depends on, but for the data.
     """
 
     arm: str
     heirs: list[str]
     space: dict[str, Space]
-    points: list[dict[str, JsonValue]]
+    points: list[Point]
     trials: list[Job]
+    count: int = 0
+    spare: bool = False
+    following: list[str] = Field(default_factory=list)
+    inherits: list[str] = Field(default_factory=list)
+    digest: str = ""
+
+    @property
+    def expected_trials(self) -> list[Job]:
+        """With the first trial's settings for those that are not known yet."""
+        names = (f"{self.arm}/trial{number + 1}" for number in range(len(self.trials), self.count))
+        return [*self.trials, *(self.trials[0].model_copy(update={"trial_name": name}) for name in names)]
+
+    def following_the_rate(self, point: Point) -> Point:
+        first: dict[str, Any] = self.points[0]
+        if not self.following or point["lr"] == first["lr"]:
+            return point | {name: first[name] for name in self.following}
+        return point | {name: float(f"{first[name] / first['lr'] * point['lr']:.3g}") for name in self.following}
 
 
 class Plan(Settings):
-    """The whole study. `jobs` are trained; `skipped` are in DVC's grids but left out by `skip`.
+    """The whole study. `jobs` are those of its `seeds`.
 
     `methods` are the papers' arms in it, the derived ones among them, and `arms` are those of `compare`, by name.
     `labels` maps "dataset/NAME", "model/NAME" and "variant/FAMILY/NAME" to the text that tables show.
     """
 
-    format: Literal[1, 2] = 2
+    format: Literal[1, 2, 3] = 3
     title: str
     seeds: list[int]
     trial: Trial | None
     folds: int | None = None
     score: Score = "accuracy"
+    margin: float = 1.0  # points, within which two arms are equivalent
+    second_look: bool = False
     methods: list[str]
     labels: dict[str, str]
     datasets: list[DataSpec]
     jobs: list[Job]
-    skipped: list[Job]
     arms: dict[str, MethodInfo] = Field(default_factory=dict)
     evaluate: Evaluate = Evaluate()
     rate_keys: dict[str, str] = Field(default_factory=dict)  # where in params.yaml each arm's rate is set
@@ -165,9 +187,25 @@ class Plan(Settings):
     tutors: list[Job] = Field(default_factory=list)  # the teachers of students' trials, with their settings as written
     tuning_share: float = 1.0  # of the budget, for each trial
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_2(cls, plan: object) -> object:
+        return {key: value for key, value in plan.items() if key != "skipped"} if isinstance(plan, dict) else plan
+
+    @property
+    def second_seeds(self) -> list[int]:
+        """As many again, for the arms that the first look leaves undecided."""
+        return [max(self.seeds) + 1 + index for index in range(len(self.seeds) * self.second_look)]
+
+    @property
+    def second_jobs(self) -> list[Job]:
+        """Every job that a second look may ask for."""
+        further = dict(zip(self.seeds, self.second_seeds, strict=False))
+        return [job.with_seed(further[job.seed]) for job in self.jobs if job.seed in further]
+
     @property
     def trials(self) -> list[Job]:
-        """All of tuning's jobs, in an order that they can run in."""
+        """Tuning's jobs, as far as they are known, with teachers before their students."""
         tried = [job for search in self.searches for job in search.trials]
         return [*(job for job in tried if not job.teacher), *self.tutors, *(job for job in tried if job.teacher)]
 

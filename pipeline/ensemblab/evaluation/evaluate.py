@@ -1,65 +1,65 @@
-"""Have each result sit the test_sets that it has no predictions to."""
+"""Evaluate each result on the test sets that it has no predictions for."""
 
-from collections.abc import Mapping
-from functools import cache
+import asyncio
+from collections import defaultdict
 
-from ensemblab.analysis.results import Result, collect_results
+from ensemblab.analysis.results import collect_results
+from ensemblab.config.folds import fold_of
 from ensemblab.config.source import SourceTree
 from ensemblab.config.specs import Plan
 from ensemblab.runs.ensembles import Member, ensembles
-from ensemblab.runs.folder import Run
 from ensemblab.runs.planned import read_planned
-from ensemblab.runs.predictions import (
-    StoredPredictions,
-    TestSet,
-    planned_test_sets,
-    read_predictions,
-    write_predictions,
-)
+from ensemblab.runs.predictions import Evaluation, planned_test_sets, read_predictions
+from ensemblab.schedule.display import Display
+from ensemblab.schedule.placement import Resources
+from ensemblab.schedule.pool import Pool, raise_failures, run_in_pool
+from ensemblab.schedule.training import driver_variables, log_file, preloaded
+from ensemblab.schedule.worker import Task
 from ensemblab.study import Study
 
 CODE = ("ensemblab.evaluation.evaluator.Evaluator", "ensemblab.evaluation.inputs.inputs_of")
+TOGETHER = 3  # results in one task, which corrupts the test images once for them all
 
 
-def evaluate(study: Study, plan: Plan) -> list[str]:
-    """Returns the results that had anything to answer. Each file is kept as soon as it is made."""
-    test_sets, runs, code = planned_test_sets(study, plan), read_planned(study, plan), SourceTree().digest(CODE)
+def due_evaluations(study: Study, plan: Plan) -> list[Evaluation]:
+    test_sets, code = planned_test_sets(study, plan), SourceTree().digest(CODE)
+    pooled, jobs, due = ensembles(plan), {job.name: job for job in plan.jobs}, []
+    for result in collect_results(plan, read_planned(study, plan)):
+        stored = {
+            each: read_predictions(each.file(study, result.run), each.key(result.uid))
+            for each in test_sets[result.dataset]
+        }
+        if missing := [each for each, found in stored.items() if not found or found.notes.get("code") != code]:
+            members = pooled[result.run].members if result.sources else [Member.whole(jobs[result.run])]
+            finished = [member for member in members if member.job.name in (result.sources or result.run).split()]
+            due.append(Evaluation(result.run, result.uid, finished, missing, code))
+    return due
 
-    def answered(result: Result, test_set: TestSet) -> bool:
-        predictions = read_predictions(test_set.file(study, result.run), test_set.key(result.uid))
-        return predictions is not None and predictions.notes.get("code") == code
 
-    results = collect_results(plan, runs)
-    due = [
-        (result, [test_set for test_set in test_sets[result.dataset] if not answered(result, test_set)])
-        for result in results
+def evaluate(study: Study, plan: Plan, asked: Resources) -> None:
+    """Each file is kept as soon as it is made."""
+    groups, due = defaultdict[tuple[str, int | None], list[Evaluation]](list), due_evaluations(study, plan)
+    for each in due:
+        groups[each.members[0].job.dataset, fold_of(each.members[0].job.model)].append(each)
+    batches = [group[at : at + TOGETHER] for group in groups.values() for at in range(0, len(group), TOGETHER)]
+    tasks = [
+        Task(
+            name=f"evaluating {batch[0].run}",
+            function="ensemblab.evaluation.evaluator:write_evaluations",
+            arguments=(study, batch),
+            folder=study.root,
+            log=log_file(study, "evaluate", batch[0].run),
+            planned=-(-len(plan.jobs) // TOGETHER),
+            epochs=sum(len(each.members) for each in batch),
+            variables=driver_variables(study),
+            preload=(*preloaded(plan.jobs), "ensemblab.evaluation.evaluator"),
+        )
+        for batch in batches
     ]
-    due = [(result, missing) for result, missing in due if missing]
-    print(f"{len(due)} of {len(results)} results to evaluate", flush=True)
-    for dataset in dict.fromkeys(result.dataset for result, _ in due):
-        _sit(study, plan, runs, [each for each in due if each[0].dataset == dataset], code)
-    return [result.run for result, _ in due]
 
+    async def work(pool: Pool) -> None:
+        await asyncio.gather(*map(pool.run, tasks))
 
-def _sit(study: Study, plan: Plan, runs: Mapping[str, Run], due: list[tuple[Result, list[TestSet]]], code: str) -> None:
-    """The results of one data set, which share their inputs. Only now is torch needed."""
-    from ensemblab.evaluation.evaluator import Evaluator
-    from ensemblab.evaluation.inputs import inputs_of
-    from ensemblab.training.device import set_up
-
-    first, pooled, jobs = due[0][0], ensembles(plan), {job.name: job for job in plan.jobs}
-    runtime = set_up("float32", first.job.deterministic)
-    asked = cache(lambda test_set: inputs_of(study, test_set, first.dataset, runtime.device))
-    test_images = next(asked(planned_test_sets(study, plan)[first.dataset][0]).chunks())
-    for result, test_sets in due:
-        if result.sources:
-            members = [member for member in pooled[result.run].members if member.job.name in result.sources.split()]
-        else:
-            members = [Member.whole(jobs[result.run])]
-        evaluator = Evaluator(study, members, runs, runtime)
-        evaluator.require_as_scored(test_images)
-        for test_set in test_sets:
-            notes = {"code": code, **(evaluator.cost(test_images) if test_set.kind == "clean" else {})}
-            predictions = StoredPredictions(evaluator.predict(asked(test_set)), notes)
-            write_predictions(test_set.file(study, result.run), test_set.key(result.uid), predictions)
-        print(f"{result.run}: evaluated", flush=True)
+    print(f"{len(due)} results to evaluate", flush=True)
+    if tasks:
+        raise_failures(run_in_pool(study, asked, Display((task.kind, task.epochs) for task in tasks), work))

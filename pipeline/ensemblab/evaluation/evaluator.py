@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from functools import cache
 from statistics import median
 from typing import Any
 
@@ -10,14 +11,16 @@ import torch
 from torch import Tensor
 from torch.special import entr
 
+from ensemblab.config.folds import fold_of
 from ensemblab.errors import UserError
-from ensemblab.evaluation.inputs import Inputs
+from ensemblab.evaluation.inputs import Inputs, inputs_of
 from ensemblab.export.predictor import Description, Part, Predictor
 from ensemblab.models.members import pool
 from ensemblab.runs.ensembles import Member
-from ensemblab.runs.folder import Run, weights_file
+from ensemblab.runs.folder import Run, read_run, weights_file
+from ensemblab.runs.predictions import Evaluation, StoredPredictions, TestSet, write_predictions
 from ensemblab.study import Study
-from ensemblab.training.device import Runtime
+from ensemblab.training.device import Runtime, set_up
 from ensemblab.training.flops import inference_flops
 
 CHECKED = 8  # test images
@@ -79,6 +82,23 @@ class Evaluator:
             "device": self.runtime.name,
             "threads": torch.get_num_threads(),
         }
+
+
+def write_evaluations(study: Study, evaluations: Sequence[Evaluation]) -> None:
+    """Of one data set and fold, whose inputs they share."""
+    job = evaluations[0].members[0].job
+    runtime = set_up("float32", job.deterministic)
+    inputs = cache(lambda test_set: inputs_of(study, test_set, job.dataset, fold_of(job.model), runtime.device))
+    test_images = next(inputs(TestSet("clean", job.dataset, "")).chunks())
+    for each in evaluations:
+        names = {name for member in each.members for name in (member.job.name, member.scored_in[0])}
+        evaluator = Evaluator(study, each.members, {name: read_run(study.run(name)) for name in names}, runtime)
+        evaluator.require_as_scored(test_images)
+        for test_set in each.test_sets:
+            notes = {"code": each.code, **(evaluator.cost(test_images) if test_set.kind == "clean" else {})}
+            predictions = StoredPredictions(evaluator.predict(inputs(test_set)), notes)
+            write_predictions(test_set.file(study, each.run), test_set.key(each.uid), predictions)
+        print(f"{each.run}: evaluated")
 
 
 def _read(logits: Tensor, labels: Tensor | None) -> dict[str, Tensor]:

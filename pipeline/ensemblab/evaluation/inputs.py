@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from ensemblab.config.evaluation import CORRUPTIONS, SEVERITIES
+from ensemblab.data.folds import read_fold
 from ensemblab.data.held_out import read_held_out
 from ensemblab.data.store import DataInfo, Split, read_data, read_info
 from ensemblab.errors import UserError
@@ -33,16 +34,17 @@ class Inputs:
     columns: dict[str, NDArray[Any]]
 
 
-def inputs_of(study: Study, test_set: TestSet, dataset: str, device: torch.device) -> Inputs:
-    """For the models of `dataset`."""
+def inputs_of(study: Study, test_set: TestSet, dataset: str, fold: int | None, device: torch.device) -> Inputs:
+    """For the models of `dataset`, and of that fold."""
     own, folder = read_info(study.data(dataset)), study.data(test_set.dataset)
     if test_set.kind == "ood":
         images = read_held_out(folder) if test_set.dataset == dataset else read_data(folder).test.images
         found = _plain(images, own, image=np.arange(len(images)))
     elif test_set.kind == "shift":
-        found = _corrupted(read_data(folder).test, test_set.copies, device)
+        found = _corrupted(read_fold(folder, fold).test, test_set.copies, device)
     else:
-        data, numbers = read_data(folder), {name: label for label, name in enumerate(own.classes)}
+        data = read_fold(folder, fold if test_set.kind == "clean" else None)
+        numbers = {name: label for label, name in enumerate(own.classes)}
         labels = np.array([numbers.get(name, -1) for name in data.info.classes])[data.test.labels]
         if not len(known := np.flatnonzero(labels >= 0)):
             raise UserError(

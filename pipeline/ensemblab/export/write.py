@@ -99,8 +99,8 @@ def _copy_weights(description: Description, runs: dict[str, Run], draft: Path) -
             if not source.is_file() or file_digest(source) != description.sha256[file]:
                 fault = "damaged: its SHA-256 is not the one that its run recorded" if source.is_file() else "missing"
                 raise UserError(
-                    f"{source} is {fault}. Restore it with `dvc checkout --force {part.job.stage}`, "
-                    f"or train it again with `dvc repro --force -s {part.job.stage}`."
+                    f"{source} is {fault}. Restore it with `dvc repro`, "
+                    f"or train it again with `ensemblab run --force {part.job.name}`."
                 )
             shutil.copyfile(source, draft / file)
 

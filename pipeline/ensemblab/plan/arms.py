@@ -18,7 +18,7 @@ class ArmPlan:
     """`identity` has the job's `method`, and its `variant` or `arm`. `teacher.run` lacks its seed.
 
     For messages, `where` is the key under which its settings are written, and `rate_key` that of its rate.
-    `faults` are about its budget. A teacher takes the tuning of its `tutor`, the arm whose shorter run it is.
+    `faults` are about its budget. A teacher is `tuned_as` the arm whose shorter run it is.
     `pinned` settings define the arm, and are not tuned.
     """
 
@@ -31,8 +31,7 @@ class ArmPlan:
     teacher: Teacher | None = None
     where: str
     rate_key: str
-    skipped: bool = False
-    tutor: str | None = None
+    tuned_as: str | None = None
     pinned: frozenset[str] = frozenset()
     faults: list[str] = field(default_factory=list)
 

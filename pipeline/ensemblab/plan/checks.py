@@ -30,7 +30,7 @@ def problems(params: Params, study: Study, budget_unknown: bool = False) -> list
 
     `budget_unknown` says that a default may stand in for a refused budget, so schedules are not checked.
     """
-    runs = (len(params.seeds) + params.tuning.trials) * (params.folds or 1)
+    runs = (len(params.seeds) * (1 + params.second_look) + params.tuning.trials) * (params.folds or 1)
     if (jobs := (papers.arm_count(params) + compare.arm_count(params)) * runs) > MAX_JOBS:
         return [f"seeds: with these data sets, models and arms the plan has {jobs:,} jobs; the limit is {MAX_JOBS:,}"]
     found = [*_names(params), *_references(params), *_paths(params, study), *evaluation.problems(params)]
@@ -40,7 +40,7 @@ def problems(params: Params, study: Study, budget_unknown: bool = False) -> list
             found += _network(resolve(params, dataset, model), section, params, study.networks)
     if faults := list(compare.problems(params, study)):
         return list(dict.fromkeys(found + faults))
-    arms = [arm for arm in planned_arms(params, study) if not arm.skipped]
+    arms = planned_arms(params, study)
     if not arms and not found:
         found.append(
             f"{', '.join(SECTIONS)}: nothing to train. List a data set and a model under one, and do not skip all"
@@ -82,11 +82,8 @@ def _refusals(arm: ArmPlan, params: Params, budget_unknown: bool) -> Iterator[st
 
 
 def _clashes(arms: list[ArmPlan]) -> Iterator[str]:
-    jobs = [arm.job(0) for arm in arms]
-    for name in _repeats(job.name.rpartition("/")[0].lower() for job in jobs):
+    for name in _repeats(arm.folder.lower() for arm in arms):
         yield f"compare: two arms would both be stored as {name}. Give one another name, and set its `method`"
-    for stage in _repeats(job.stage.removesuffix("-0") for job in jobs if job.arm)[:1]:
-        yield f"compare: DVC joins names with -, and two stages would both be `{stage}`. Rename one, with _"
 
 
 def _repeats(values: Iterable[object]) -> list[object]:
@@ -137,9 +134,6 @@ def _references(params: Params) -> Iterator[str]:
             names = getattr(grid, axis)
             yield from (unknown(f"{family}.{axis}", name, known) for name in names if name not in known)
             yield from (f"{family}.{axis}: `{name}` is listed twice" for name in _repeats(names))
-        axes = set(grid.datasets), set(grid.models), [PLAIN, *getattr(grid, "variants", ())]
-        for joined in _repeats(map("-".join, product(*axes)))[:1]:
-            yield f"{family}: DVC joins names with -, and two stages would both be `{joined}`. Rename one, with _"
     for index, override in enumerate(params.overrides):
         if override.dataset is not None and override.dataset not in datasets:
             yield unknown(f"overrides.{index}.dataset", override.dataset, datasets)

@@ -29,7 +29,7 @@ OWN_METHOD = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*:[A-Za-z_]\w*", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Contender:
+class ResolvedEntry:
     """An entry of `arms` or `students`, with its method found and its settings checked."""
 
     name: str
@@ -80,7 +80,7 @@ def _joined(params: Params) -> list[MethodInfo]:
     return [METHODS[name] for name in wanted_methods(params) if METHODS[name].family == params.compare.joins]
 
 
-def _contender(name: str, where: str, entry: ArmEntry, study: Study) -> Contender:
+def _resolved(name: str, where: str, entry: ArmEntry, study: Study) -> ResolvedEntry:
     """Raises a UserError with a line for each mistake."""
     written = entry.method or name
     if written == ENSEMBLE.id:
@@ -97,20 +97,20 @@ def _contender(name: str, where: str, entry: ArmEntry, study: Study) -> Contende
     else:
         raise UserError(unknown(where + ".method" * bool(entry.method), written, [*built_in(), "module:Class"]))
     try:
-        return Contender(name, where, entry, method, code, method.Settings.model_validate(entry.model_extra or {}))
+        return ResolvedEntry(name, where, entry, method, code, method.Settings.model_validate(entry.model_extra or {}))
     except ValidationError as error:
         lines = describe(error.errors(), method.Settings, list(type(entry).model_fields))
         raise UserError("\n".join(f"{where}.{line}" for line in lines)) from error
 
 
-def _teacher(student: Contender, params: Params, study: Study) -> Contender:
+def _teacher(student: ResolvedEntry, params: Params, study: Study) -> ResolvedEntry:
     """An arm of that name lends its settings and recipe; else a method has its defaults."""
     name, key = str(student.teacher), f"{student.where}.teacher"
     entries = _entries(params, skipping=False)
     listed = entries[0] if name == PLAIN else next((each for each in entries if each[0] == name), None)
     if not listed and name not in built_in() and not OWN_METHOD.fullmatch(name):
         raise UserError(unknown(key, name, [*params.compare.arms, *built_in()]))
-    teacher = _contender(*listed or (name.rpartition(":")[2], key, ArmEntry(method=name)), study)
+    teacher = _resolved(*listed or (name.rpartition(":")[2], key, ArmEntry(method=name)), study)
     if teacher.teacher or teacher.method.starts_from:
         raise UserError(f"{key}: {name} is a student itself, and a teacher starts from the model's own weights")
     if not teacher.method.can_teach:
@@ -133,15 +133,15 @@ def problems(params: Params, study: Study) -> Iterator[str]:
     known += [info.id for info in _joined(params)]
     for name, where, entry in entries:
         try:
-            contender = _contender(name, where, entry, study)
-            if contender.teacher:
-                _teacher(contender, params, study)
-            elif contender.method.starts_from:
-                yield f"{where}: {contender.method_name} continues from a teacher, so list it under compare.students"
+            resolved = _resolved(name, where, entry, study)
+            if resolved.teacher:
+                _teacher(resolved, params, study)
+            elif resolved.method.starts_from:
+                yield f"{where}: {resolved.method_name} continues from a teacher, so list it under compare.students"
         except UserError as error:
             yield from str(error).splitlines()
             continue
-        for baseline in declared(contender.method).get("baselines", ()):
+        for baseline in declared(resolved.method).get("baselines", ()):
             if baseline == ENSEMBLE.id:
                 yield f"{where}.method: its baseline {baseline} is one result of all seeds, so no seed pairs with it"
             elif baseline not in known:
@@ -151,33 +151,33 @@ def problems(params: Params, study: Study) -> Iterator[str]:
 def arms(params: Params, study: Study) -> Iterator[ArmPlan]:
     """`params` must have no `problems`. Students with the same teacher and share of the budget share its runs."""
     grid = params.compare
-    contenders = [_contender(*entry, study) for entry in _entries(params)] if grid.datasets and grid.models else []
-    ids = {each.name: _id(each.name, params) for each in contenders}
+    listed = [_resolved(*entry, study) for entry in _entries(params)] if grid.datasets and grid.models else []
+    ids = {each.name: _id(each.name, params) for each in listed}
     family, joined = grid.joins or "compare", _joined(params)
     plain = _entries(params, skipping=False)[0][0] if family == "compare" else ""
     for dataset, model in product(grid.datasets, [name for name in grid.models if whole_model(name) in params.models]):
         cell, teachers = resolve(params, dataset, model), set[str]()
-        for each in contenders:
+        for each in listed:
             wanted = [plain, *each.method.baselines]
             named = [name for name in wanted if name in ids]
-            named += [other.name for other in contenders if other.method_name in set(wanted) - {plain, *named}]
+            named += [other.name for other in listed if other.method_name in set(wanted) - {plain, *named}]
             baselines = tuple(dict.fromkeys(ids[name] for name in named if name != each.name))
             baselines += tuple(info.id for info in joined if info.plain or info.id in wanted)
             info = MethodInfo(ids[each.name], each.label, family, baselines=baselines, plain=each.name == plain)
-            arm = replace(_arm(each, cell, params, info), pinned=_distinctive(each, contenders))
+            arm = replace(_arm(each, cell, params, info), pinned=_distinctive(each, listed))
             if isinstance(each.entry, StudentEntry):
-                budget, tutor = arm.recipe.epochs, _teacher(each, params, study)
+                budget, teacher = arm.recipe.epochs, _teacher(each, params, study)
                 switch = teacher_epochs(each.entry.alpha, budget)
-                folder = f"{dataset}/{model}/{tutor.name}"
-                tutor = replace(tutor, name=f"{tutor.name}-teacher{switch}", entry=_named(tutor))
-                if tutor.name not in teachers:
-                    teachers.add(tutor.name)
-                    info = MethodInfo(tutor.name, "Teacher", family, compared=False)
-                    yield replace(_lasting(_arm(tutor, cell, params, info), switch), tutor=folder)
+                folder = f"{dataset}/{model}/{teacher.name}"
+                teacher = replace(teacher, name=f"{teacher.name}-teacher{switch}", entry=_named(teacher))
+                if teacher.name not in teachers:
+                    teachers.add(teacher.name)
+                    info = MethodInfo(teacher.name, "Teacher", family, compared=False)
+                    yield replace(_lasting(_arm(teacher, cell, params, info), switch), tuned_as=folder)
                 arm = replace(
                     _lasting(arm, max(1, budget - switch)),
-                    info=replace(arm.info, stage="student", teacher=tutor.name),
-                    teacher=Teacher(run=f"{dataset}/{model}/{tutor.name}", weights="final", epochs=switch),
+                    info=replace(arm.info, teacher=teacher.name),
+                    teacher=Teacher(run=f"{dataset}/{model}/{teacher.name}", weights="final", epochs=switch),
                     faults=too_short(budget, f"{each.where}.epochs"),
                 )
             yield arm
@@ -200,14 +200,14 @@ def _id(name: str, params: Params) -> str:
     return f"compare-{name}" if name in wanted_methods(params) else name
 
 
-def _distinctive(each: Contender, contenders: list[Contender]) -> frozenset[str]:
+def _distinctive(each: ResolvedEntry, listed: list[ResolvedEntry]) -> frozenset[str]:
     """The settings in which the arms of its method differ. Tuning those would make one arm of them all."""
-    kin = [other.settings for other in contenders if other.code == each.code]
+    kin = [other.settings for other in listed if other.code == each.code]
     return frozenset(name for name, value in each.settings if any(getattr(other, name) != value for other in kin))
 
 
-def _named(contender: Contender) -> ArmEntry:
-    return contender.entry.model_copy(update={"method": contender.method_name})
+def _named(resolved: ResolvedEntry) -> ArmEntry:
+    return resolved.entry.model_copy(update={"method": resolved.method_name})
 
 
 def _lasting(arm: ArmPlan, epochs: int) -> ArmPlan:
@@ -224,11 +224,11 @@ def _baselines_recipe(method: type[Method], cell: Cell, params: Params) -> dict[
     return {"weight_decay": cell.transfer.weight_decay} | ({"schedule": L2.auto_schedule} if follows else {})
 
 
-def _arm(each: Contender, cell: Cell, params: Params, info: MethodInfo) -> ArmPlan:
+def _arm(each: ResolvedEntry, cell: Cell, params: Params, info: MethodInfo) -> ArmPlan:
     defaults = {**_baselines_recipe(each.method, cell, params), **each.method.recipe_defaults}
     recipe = overlay(narrow(cell.settings, Recipe, **defaults), each.entry)
     arm = ArmPlan(
-        info=replace(info, stage="train", code=each.code, budgeted=each.method.budgeted),
+        info=replace(info, stage="compare", code=each.code, budgeted=each.method.budgeted),
         identity={"method": each.method_name, "arm": each.name},
         method=each.method,
         settings=each.settings,

@@ -40,15 +40,14 @@ def arms(params: Params) -> Iterator[ArmPlan]:
     wanted = wanted_methods(params)
     for family in FAMILIES:
         grid = getattr(params, family)
-        trained = [info for info in METHODS.values() if info.family == family and info.stage]
+        trained = [info for info in METHODS.values() if info.family == family and info.stage and info.id in wanted]
         for dataset, model in product(
             grid.datasets, [name for name in grid.models if whole_model(name) in params.models]
         ):
             cell = resolve(params, dataset, model)
             for info in trained:
                 for name, variant in {"": Variant(), **(grid.variants if info.has_variants else {})}.items():
-                    arm = PROTOCOLS[family](_arm(info, cell, name, variant))
-                    yield replace(arm, skipped=info.id not in wanted)
+                    yield PROTOCOLS[family](_arm(info, cell, name, variant))
 
 
 def _arm(info: MethodInfo, cell: Cell, name: str, variant: Variant) -> ArmPlan:
@@ -76,7 +75,7 @@ def _arm(info: MethodInfo, cell: Cell, name: str, variant: Variant) -> ArmPlan:
         teacher=Teacher(run=run, weights="final", epochs=switch) if info.teacher else None,
         where=f"{family}.variants.{name}" if name else family,
         rate_key=rate_key,
-        tutor=f"{cell.dataset}/{cell.model}/{rated}" if rated != info.id else None,
+        tuned_as=f"{cell.dataset}/{cell.model}/{rated}" if rated != info.id else None,
         pinned=frozenset(variant.model_fields_set),
         faults=too_short(cell.budget, cell.written_at("epochs")) if info.teacher else [],
     )

@@ -8,7 +8,7 @@ from pydantic_core import PydanticCustomError
 
 from ensemblab.config.evaluation import Evaluate
 from ensemblab.config.pixels import Fit, Intensity
-from ensemblab.config.search import Range, Space
+from ensemblab.config.search import Point, Range, Space
 from ensemblab.config.settings import (
     Epochs,
     Network,
@@ -169,11 +169,15 @@ def _space(written: object) -> Space | None:
 
 
 class Tuning(Settings):
-    """`ranges` has, for an arm, a method or `all`, what to search in place of a setting's own range."""
+    """`ranges` has, for an arm, a method or `all`, what to search in place of a setting's own range.
+
+    `points` has, for an arm's folder, the trials that follow its first.
+    """
 
     trials: Annotated[int, Field(ge=0, le=256)] = 0
     share: Annotated[float, Field(gt=0, le=1)] = 1.0
     ranges: dict[str, dict[str, Annotated[Space | None, PlainValidator(_space)]]] = Field(default_factory=dict)
+    points: dict[str, list[Point]] = Field(default_factory=dict)
 
 
 class Params(Settings):
@@ -185,6 +189,8 @@ class Params(Settings):
     precision: Precision = "auto"
     deterministic: bool = False
     score: Score = "accuracy"
+    margin: Annotated[float, Field(gt=0, le=100)] = 1.0
+    second_look: bool = False
     datasets: dict[str, Dataset] = Field(default_factory=dict)
     own_datasets: dict[str, OwnDataset] = Field(default_factory=dict)
     models: dict[str, Model]

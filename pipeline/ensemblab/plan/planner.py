@@ -33,7 +33,7 @@ def shortened_arms(params: Params, study: Study) -> list[ArmPlan]:
     if not params.tuning.trials:
         return []
     caps = _Shortened(epochs=params.trial.epochs if params.trial else 100_000, share=params.tuning.share)
-    return [arm for arm in planned_arms(params.model_copy(update={"trial": caps}), study) if not arm.skipped]
+    return planned_arms(params.model_copy(update={"trial": caps}), study)
 
 
 def make_plan(params: Params, study: Study) -> Plan:
@@ -52,6 +52,8 @@ def make_plan(params: Params, study: Study) -> Plan:
         folds=params.folds,
         trial=params.trial,
         score=params.score,
+        margin=params.margin,
+        second_look=params.second_look,
         evaluate=params.evaluate,
         methods=papers.wanted_methods(params),
         arms={arm.identity["arm"]: arm.info for arm in arms if "arm" in arm.identity} | compare.ensemble(params),
@@ -60,9 +62,8 @@ def make_plan(params: Params, study: Study) -> Plan:
             narrow(dataset, DataSpec, name=name, limit=limit, folds=params.folds, **evaluation.storage(params, name))
             for name, dataset in datasets.items()
         ],
-        rate_keys={job.folder: tuned.get(job.folder, arm.rate_key) for arm, job in jobs if not arm.skipped},
-        jobs=[job for arm, job in jobs if not arm.skipped],
-        skipped=[job for arm, job in jobs if arm.skipped],
+        rate_keys={job.folder: tuned.get(job.folder, arm.rate_key) for arm, job in jobs},
+        jobs=[job for _, job in jobs],
         searches=found,
         tutors=tutors,
         tuning_share=params.tuning.share,

@@ -1,12 +1,12 @@
-"""Lay out the trials: as many for every arm, each in its own range (the protocol of Dahl et al., 2023)."""
+"""What tuning may change in each arm, and its first trials. Every arm gets as many (Dahl et al., 2023)."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from pydantic import JsonValue, ValidationError
-from torch.quasirandom import SobolEngine
+from pydantic import ValidationError
 
-from ensemblab.config.search import Range, Space, value_at
+from ensemblab.config.keys import digest, key
+from ensemblab.config.search import ANY_RATE, Point, Range, Space
 from ensemblab.config.settings import Recipe
 from ensemblab.config.specs import TUTOR, Job, Search
 from ensemblab.errors import UserError
@@ -15,15 +15,14 @@ from ensemblab.plan.faults import describe, unknown
 from ensemblab.plan.params import Params
 
 SEED = 2**32 - 1  # of every trial, and refused for the reported runs
-REACH = 10  # the rate is searched from the written one divided by this, to it times this
-Point = dict[str, JsonValue]
+STUDENT_EPOCHS = 3  # a student's trials are not shortened below this, since one epoch says little of its rate
 
 
 def searched(arms: list[ArmPlan]) -> dict[str, ArmPlan]:
     """By folder. A teacher is not searched apart from the arm whose shorter run it is, if the study has that."""
-    found = {arm.folder: arm for arm in arms if not arm.tutor}
+    found = {arm.folder: arm for arm in arms if not arm.tuned_as}
     for arm in arms:
-        found.setdefault(arm.tutor or arm.folder, arm)
+        found.setdefault(arm.tuned_as or arm.folder, arm)
     return {folder: arm for folder, arm in found.items() if arm.method.tuned}
 
 
@@ -32,8 +31,7 @@ def space(arm: ArmPlan, folder: str, params: Params) -> dict[str, Space]:
 
     What defines a variant is tuned only by a range under the arm's own name. The rate always is.
     """
-    lr, own = arm.recipe.lr, folder.rpartition("/")[2]
-    found: dict[str, Space] = {"lr": Range(float(f"{lr / REACH:.6g}"), float(f"{lr * REACH:.6g}"), log=True)}
+    own, found = folder.rpartition("/")[2], dict[str, Space](lr=ANY_RATE)
     found |= {name: values for name, values in arm.method.search.items() if name not in arm.pinned}
     for name in _names(arm, folder):
         for setting, written in params.tuning.ranges.get(name, {}).items():
@@ -50,22 +48,8 @@ def _names(arm: ArmPlan, folder: str) -> list[str]:
     return list(dict.fromkeys(["all", arm.identity["method"], folder.rpartition("/")[2]]))
 
 
-def points(arm: ArmPlan, ranges: dict[str, Space], count: int) -> list[Point]:
-    """First the settings as written, then Sobol's sequence after its corner and centre. More points extend fewer."""
-    written = arm.recipe.model_dump() | arm.settings.model_dump(mode="json")
-    found: list[Point] = [{name: written[name] for name in ranges}]
-    for shares in SobolEngine(len(ranges)).draw(2 + 8 * count)[2:].tolist():
-        point = {name: value_at(ranges[name], share) for name, share in zip(ranges, shares, strict=True)}
-        if point not in found and len(found) < count:
-            found.append(point)
-    for point in found:
-        if isinstance(lr := point.get("lr"), float | int):
-            following = [name for name in arm.method.rate_settings if written[name] and name not in ranges]
-            scale = lr / arm.recipe.lr
-            point |= {
-                name: written[name] if scale == 1 else float(f"{written[name] * scale:.3g}") for name in following
-            }
-    return found
+def _written(arm: ArmPlan) -> Point:
+    return arm.recipe.model_dump() | arm.settings.model_dump(mode="json")
 
 
 def at_point(arm: ArmPlan, point: Point) -> ArmPlan:
@@ -83,48 +67,81 @@ def lay_out(
     arms: list[ArmPlan], short: list[ArmPlan], params: Params, job_of: Callable[[ArmPlan, int], Job]
 ) -> tuple[list[Search], list[Job]]:
     """The searches, and the teachers of their trials. `short` are `arms` at the trials' share of the budget."""
-    searches, tutors, by_folder = [], {}, {arm.folder: arm for arm in short}
+    searches, teachers, by_folder = dict[str, Search](), dict[str, Job](), {arm.folder: arm for arm in short}
+    epochs, count = {arm.folder: arm.recipe.epochs for arm in arms}, params.tuning.trials
 
     def trial(arm: ArmPlan, name: str) -> Job:
-        job = job_of(arm, SEED)
         teacher = arm.teacher and arm.teacher.model_copy(update={"run": f"{arm.teacher.run}{TUTOR}/trial0"})
-        return job.model_copy(update={"trial_name": name, "teacher": teacher})
+        return job_of(arm, SEED).model_copy(update={"trial_name": name, "teacher": teacher})
 
-    for folder, arm in searched(short).items():
-        if not (ranges := space(arm, folder, params)):
+    for folder, arm in sorted(searched(short).items(), key=lambda entry: entry[1].teacher is not None):
+        ranges, listed, written = space(arm, folder, params), params.tuning.points.get(folder), _written(arm)
+        if not ranges and not listed:
             continue
-        tried = points(arm, ranges, params.tuning.trials)
-        trials = [trial(at_point(arm, point), f"{folder}/trial{n}") for n, point in enumerate(tried, 1)]
-        heirs = [other.folder for other in (*arms, *short) if (other.tutor or other.folder) == folder]
-        searches.append(Search(arm=folder, heirs=list(dict.fromkeys(heirs)), space=ranges, points=tried, trials=trials))
-        if arm.teacher and (planned := trials[0].teacher):
-            tutors[planned.run] = trial(by_folder[arm.teacher.run], planned.run)
-    return searches, list(tutors.values())
+        teacher = by_folder[arm.teacher.run] if arm.teacher else None
+        taught = searches.get(teacher.tuned_as or teacher.folder) if teacher else None
+        inherits = _shared(arm, teacher, taught) if teacher and taught and listed is None else []
+        if teacher and listed is None and arm.recipe.epochs < (least := min(epochs[folder], STUDENT_EPOCHS)):
+            arm = replace(arm, recipe=arm.recipe.model_copy(update={"epochs": least}))
+        following = [
+            name for name in arm.method.rate_settings if written[name] and name not in ranges and "lr" in ranges
+        ]
+        names = [*ranges, *following, *inherits, *(name for point in listed or () for name in point)]
+        first = {name: written[name] for name in names}
+        points = [first, *(first | point for point in listed or ())][:count]
+        search = Search(
+            arm=folder,
+            heirs=list(dict.fromkeys(a.folder for a in (*arms, *short) if (a.tuned_as or a.folder) == folder)),
+            space=ranges,
+            points=points,
+            trials=[trial(at_point(arm, point), f"{folder}/trial{n}") for n, point in enumerate(points, 1)],
+            count=count,
+            spare=listed is None or len(listed) + 1 < count,
+            following=following,
+            inherits=inherits,
+        )
+        parts = [params.score, search.model_dump_json(exclude={"trials", "heirs"}), *map(key, search.trials)]
+        if teacher and (planned := search.trials[0].teacher):
+            teachers[planned.run] = trial(teacher, planned.run)
+            parts += [key(teachers[planned.run]), taught.digest if taught else ""]
+        searches[folder] = search.model_copy(update={"digest": digest(*parts)})
+    return [searches[folder] for folder in searched(short) if folder in searches], list(teachers.values())
+
+
+def _shared(student: ArmPlan, teacher: ArmPlan, taught: Search) -> list[str]:
+    """What the teacher's tuning chooses, and means the same in the student, which has not been given its own value."""
+    bases = {*student.method.Settings.__mro__} & {*teacher.method.Settings.__mro__}
+    common = {*Recipe.model_fields, *(name for base in bases for name in getattr(base, "model_fields", ()))}
+    common -= {"lr", "schedule", *student.method.rate_settings, *student.pinned}
+    return [name for name in taught.space if name in common and _written(student)[name] == _written(teacher)[name]]
 
 
 def trial_arms(short: list[ArmPlan], params: Params) -> Iterator[ArmPlan]:
-    """Every trial's arm, for its method to check. Raises a UserError with a line for each mistake in `tuning`."""
+    """Each arm at every listed value and range's end, for its method to check.
+
+    Raises a UserError with a line for each mistake in `tuning`.
+    """
     arms, faults = searched(short), []
     known = dict.fromkeys(name for folder, arm in arms.items() for name in _names(arm, folder))
     faults += [unknown("tuning.ranges", name, known) for name in params.tuning.ranges if name not in known]
-    faults += [f"seeds: {SEED} is the seed of tuning's trials, which no reported run may share"] * (
-        SEED in params.seeds
-    )
+    if SEED in params.seeds:
+        faults.append(f"seeds: {SEED} is the seed of tuning's trials, which no reported run may share")
     for name, written in params.tuning.ranges.items():
-        meant = [arm for folder, arm in arms.items() if name in _names(arm, folder)]
-        settings = {key for arm in meant for key in (*Recipe.model_fields, *arm.method.Settings.model_fields)}
-        for setting in written if meant else ():
+        settings = {each for folder, arm in arms.items() if name in _names(arm, folder) for each in _written(arm)}
+        for setting in written if settings else ():
             if setting == "epochs":
                 faults.append(f"tuning.ranges.{name}.epochs: the budget is equal for all, and is not tuned")
             elif setting not in settings:
                 faults.append(unknown(f"tuning.ranges.{name}", setting, sorted(settings - {"epochs"})))
     for folder, arm in () if faults else arms.items():
-        ranges = space(arm, folder, params)
-        for point in points(arm, ranges, params.tuning.trials) if ranges else ():
-            where = f"tuning.ranges.{folder.rpartition('/')[2]}"
+        ranges = {name: values for name, values in space(arm, folder, params).items() if values != ANY_RATE}
+        ends = {name: [each.low, each.high] if isinstance(each, Range) else each for name, each in ranges.items()}
+        tried = [(f"tuning.ranges.{folder.rpartition('/')[2]}", {name: v}) for name in ends for v in ends[name]]
+        for where, point in (*tried, *((f"tuning.points.{folder}", p) for p in params.tuning.points.get(folder, ()))):
             try:
                 yield replace(at_point(arm, point), where=where)
             except ValidationError as error:
                 faults += [f"{where}.{line}" for line in describe(error.errors()[:1], arm.method.Settings)]
+            faults += [f"{where}.epochs: the budget is equal for all, and is not tuned"] * ("epochs" in point)
     if faults:
         raise UserError("\n".join(faults))

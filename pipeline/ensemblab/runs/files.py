@@ -2,8 +2,9 @@
 
 import hashlib
 import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -19,6 +20,15 @@ def atomic(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def link_file(source: str | Path, target: str | Path) -> None:
+    """A hard link, or a copy where that fails."""
+    if not Path(source).is_symlink():  # into DVC's cache, which an edit of the target must never reach
+        with suppress(OSError):
+            return os.link(source, target)
+    shutil.copyfile(source, target)
+    return None
 
 
 def file_digest(path: Path) -> str:

@@ -1,6 +1,7 @@
 """Write and read a run folder."""
 
 import csv
+import hashlib
 import json
 import shutil
 from collections.abc import Mapping
@@ -14,8 +15,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from ensemblab.errors import UserError
-from ensemblab.runs.files import atomic
+from ensemblab.runs.files import atomic, file_digest
 from ensemblab.runs.record import FORMAT, Outcome, Record, Row
+
+CHECKSUMS = "checksums.json"
 
 
 @dataclass(frozen=True)
@@ -77,22 +80,24 @@ def write_run(
     (folder / "weights").mkdir(parents=True)
     for name, source in weights.items():
         shutil.copyfile(source, weights_file(folder, name))
-    if record.divergence:  # what its students' stages depend on
+    if record.divergence:  # DVC keeps no empty folder
         (folder / "weights" / "DIVERGED").write_bytes(f"{record.divergence}\n".encode())
     save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, folder / "logits.safetensors")
     with (folder / "history.csv").open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, list({key: None for row in history for key in row}), lineterminator="\n")
         writer.writeheader()
         writer.writerows({**row, "epoch": int(row["epoch"])} for row in history)
+    write_checksums(folder, content := record.model_dump_json(indent=1).encode())
     with atomic(folder / "run.json") as path:
-        path.write_bytes(record.model_dump_json(indent=1).encode())
+        path.write_bytes(content)
 
 
-def write_skipped(folder: Path) -> None:
-    """DVC needs the stage's output, and the weights/ that a skipped student's stage depends on."""
-    shutil.rmtree(folder, ignore_errors=True)
-    (folder / "weights").mkdir(parents=True)
-    (folder / "weights" / "SKIPPED").write_bytes(b"Left out by `skip` in params.yaml.\n")
+def write_checksums(folder: Path, record: bytes | None = None) -> None:
+    """`record` is the content of run.json, where that is still to be written."""
+    files = [folder / "history.csv", folder / "logits.safetensors", *sorted(folder.glob("weights/*.safetensors"))]
+    listed = {path.relative_to(folder).as_posix(): file_digest(path) for path in files}
+    listed["run.json"] = hashlib.sha256(record or (folder / "run.json").read_bytes()).hexdigest()
+    (folder / CHECKSUMS).write_bytes(json.dumps(listed, indent=1).encode())
 
 
 def read_run(folder: Path) -> Run:

@@ -16,6 +16,7 @@ from safetensors.numpy import save_file
 from ensemblab.config.specs import Plan
 from ensemblab.data.store import read_info
 from ensemblab.errors import UserError
+from ensemblab.runs.ensembles import Member
 from ensemblab.runs.files import atomic
 from ensemblab.study import Study
 
@@ -49,6 +50,17 @@ class StoredPredictions:
 
     arrays: Mapping[str, NDArray[Any]]
     notes: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The test sets that a result lacks predictions for. `code` is the digest of what makes them."""
+
+    run: str
+    uid: str
+    members: list[Member]
+    test_sets: list[TestSet]
+    code: str
 
 
 def planned_test_sets(study: Study, plan: Plan) -> dict[str, list[TestSet]]:

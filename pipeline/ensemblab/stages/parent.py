@@ -1,18 +1,43 @@
-"""The DVC process that runs this stage."""
+"""What every stage has in common, and the DVC process that runs it."""
 
 import os
-import re
 import signal
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import psutil
 
+from ensemblab.config.pin import require_pinned
+from ensemblab.errors import plain_errors
+from ensemblab.study import Study
 
-def stop_on_signals() -> None:
-    for stop in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(stop, signal.default_int_handler)
+
+@contextmanager
+def stage() -> Iterator[Study]:
+    with plain_errors():
+        for stop in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(stop, signal.default_int_handler)
+        if "DVC_STAGE" in os.environ:
+            threading.Thread(target=_stop_with_dvc, args=(child := _below_dvc(), child.ppid()), daemon=True).start()
+        require_pinned(study := Study.here())
+        yield study
+
+
+def dvc_process() -> psutil.Process:
+    return psutil.Process(_below_dvc().ppid())
+
+
+def runs_every_stage(study: Study) -> bool:
+    """Whether this is a stage of `dvc repro` or `dvc exp run` without a target. In doubt, it is not."""
+    words = dvc_process().cmdline() if "DVC_STAGE" in os.environ else []
+    command = next((index for index, word in enumerate(words) if word in ("repro", "run")), None)
+    if command is None or b"frozen:" in (study.root / "dvc.yaml").read_bytes():
+        return False
+    return all(
+        (word[:1] == "-" or "=" in word) and word not in ("-i", "--interactive") for word in words[command + 1 :]
+    )
 
 
 def _below_dvc() -> psutil.Process:
@@ -22,27 +47,9 @@ def _below_dvc() -> psutil.Process:
     return shell if between else child
 
 
-def dvc_process() -> psutil.Process:
-    return psutil.Process(_below_dvc().ppid())
-
-
-def dvc_was_given(letter: str, *options: str) -> bool:
-    """Whether this is a stage of a DVC command with that short option, or one of these long ones."""
-    words = dvc_process().cmdline()[1:] if "DVC_STAGE" in os.environ else []
-    return any(word in options or re.fullmatch(rf"-[a-z]*{letter}[a-z]*", word) for word in words)
-
-
-def tie_to_dvc() -> int:
-    """Return DVC's process id, and stop when it goes: it passes no SIGTERM on, and would never record this stage."""
-    child = _below_dvc()
-    dvc: int = child.ppid()
-
-    def watch() -> None:
-        with suppress(psutil.NoSuchProcess):
-            while child.ppid() == dvc:
-                time.sleep(0.5)
-        os.kill(os.getpid(), signal.SIGTERM)
-
-    stop_on_signals()
-    threading.Thread(target=watch, daemon=True).start()
-    return dvc
+def _stop_with_dvc(child: psutil.Process, dvc: int) -> None:
+    """DVC passes no SIGTERM on, and once it is gone nothing would record this stage."""
+    with suppress(psutil.NoSuchProcess):
+        while child.ppid() == dvc:
+            time.sleep(0.5)
+    os.kill(os.getpid(), signal.SIGTERM)

@@ -1,20 +1,20 @@
-"""Validate params.yaml, and write a spec for each data set and a key for each job."""
+"""Validate params.yaml, and write a spec for each data set and a list of jobs for each phase."""
 
 import gc
-import os
 
 from ensemblab.config.numerics import Numerics
 from ensemblab.config.own_networks import network_hash
-from ensemblab.config.pin import require_pinned
+from ensemblab.config.pin import require_pinned_numerics
 from ensemblab.config.plan import write_plan
-from ensemblab.errors import UserError, plain_errors
-from ensemblab.stages.expand import write_plan_under_dvc
+from ensemblab.config.specs import Plan
+from ensemblab.errors import UserError
+from ensemblab.stages.parent import stage
 from ensemblab.study import Study
 
 
-def plan_study(study: Study) -> None:
+def plan_study(study: Study) -> Plan:
     written = study.params.read_bytes()
-    require_pinned(study)
+    require_pinned_numerics(study)
     gc.disable()  # importing torch makes many objects and no garbage
     from ensemblab.plan.dry_run import dry_run_networks
     from ensemblab.plan.load import load_params
@@ -32,11 +32,12 @@ def plan_study(study: Study) -> None:
         or any(network_hash(network, study.networks) != digest for digest, network in networks.items())
     ):
         raise UserError("params.yaml or the code changed while the plan was being made. Run the same command again.")
-    (write_plan_under_dvc if "DVC_STAGE" in os.environ else write_plan)(plan, study)
-    tuning = f", after {len(plan.trials)} jobs of tuning" * bool(plan.trials)
+    write_plan(plan, study)
+    tuning = f", after {sum(search.count for search in plan.searches)} trials of tuning" * bool(plan.searches)
     print(f"{len(plan.jobs)} jobs, {sum(job.recipe.epochs for job in plan.jobs):,} epochs{tuning}")
+    return plan
 
 
 def main() -> None:
-    with plain_errors():
-        plan_study(Study.here())
+    with stage() as study:
+        plan_study(study)

@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from ensemblab.config.specs import DataSpec, Job, Plan
 from ensemblab.data.store import Data, DataInfo, Split
@@ -38,7 +39,8 @@ class Outline:
 class Stopwatch:
     """Times each kind of job once, when it is first asked about."""
 
-    def __init__(self, study: Study) -> None:
+    def __init__(self, study: Study, threads: int | None = None) -> None:
+        torch.set_num_threads(threads or torch.get_num_threads())
         self.study, self.speeds = study, dict[str, tuple[float, float, int]]()
 
     def seconds(self, job: Job, data: Outline) -> tuple[float, float]:
@@ -59,9 +61,9 @@ def estimate_seconds(study: Study, plan: Plan, jobs: Iterable[Job]) -> dict[str,
 
 @cache
 def start_up_seconds(module: str) -> float:
-    """What a new process takes to import the training stage, and this module for its network."""
+    """What a new process takes to import the training code, and this module for its network."""
     started = time.perf_counter()
-    subprocess.run([sys.executable, "-c", f"import ensemblab.stages.train, {module}"], check=False, capture_output=True)
+    subprocess.run([sys.executable, "-c", f"import ensemblab.training.job, {module}"], check=False, capture_output=True)
     return time.perf_counter() - started
 
 

@@ -1,6 +1,5 @@
 """The params.yaml that `ensemblab init --data` writes for a user's images."""
 
-import io
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap
 
 from ensemblab.config.methods import FAMILIES
+from ensemblab.plan.editing import as_text
 from ensemblab.sources.survey import Survey
 
 PHOTO = 64  # pixels; ImageNet's features help little below this
@@ -152,7 +152,4 @@ def _parse(text: str) -> CommentedMap:
 
 
 def _dump(params: CommentedMap, words: list[str]) -> str:
-    yaml, text = YAML(), io.StringIO()
-    yaml.width = 4096
-    yaml.dump(params, text)
-    return "".join(f"# {line}\n" for line in words) + "\n" + text.getvalue()
+    return "".join(f"# {line}\n" for line in words) + "\n" + as_text(params)

@@ -3,12 +3,11 @@
 import hashlib
 import re
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 from ensemblab import __version__
+from ensemblab.commands import Git
 from ensemblab.errors import UserError
-from ensemblab.runner.git import Git
 from ensemblab.study import Study
 
 PACKAGE = Path(__file__).resolve().parent.parent
@@ -22,7 +21,6 @@ FILES = (  # written once, and the user's from then on
     ".dvc/.gitignore",
     "networks/README.md",
     "methods/README.md",
-    "stages/grids.json",
 )
 
 
@@ -65,14 +63,8 @@ def require_room(folder: Path) -> None:
 def create_study(folder: Path, params: str) -> None:
     """`params` is the text of its params.yaml. The folder must be new or empty."""
     require_room(folder)
-    from ensemblab.config.plan import write_grids
-    from ensemblab.plan.load import load_params
-    from ensemblab.plan.planner import make_plan
-
     install_files(study := Study.at(folder))
     study.params.write_text(params, encoding="utf-8")
-    with suppress(UserError):  # the plan stage will say what is wrong
-        write_grids(make_plan(load_params(study), study), study)
     git = Git(folder, {})
     try:
         git("init", "--quiet")

@@ -1,5 +1,6 @@
 """The largest study of a user's images that this machine can run in so many hours."""
 
+import os
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -11,14 +12,14 @@ from ruamel.yaml import YAML
 from ensemblab.methods import method_class
 from ensemblab.plan.params import Params
 from ensemblab.plan.planner import make_plan
+from ensemblab.schedule.placement import Resources, local_jobs, this_machine
 from ensemblab.sources.survey import Survey
 from ensemblab.studies.estimate import Outline, Stopwatch, duration, start_up_seconds
 from ensemblab.studies.recipe import PHOTO, Size, further_arms, pick_recipe, usual_size
 from ensemblab.study import Study
 
-STAGE = 1.4  # a job's start-up over its imports alone: it also loads weights, saves them, and has DVC hash them
-OTHER_STAGES = 6  # the plan, the data, the choice of settings and the report, in start-ups
-LOCK_FILE = 0.004  # seconds for each pair of stages, since DVC rewrites dvc.lock after every one
+JOB = 0.5  # seconds to build a job's network, and to save and store its run
+START_UPS = 5  # the plan, the pool, MLflow and the report take about as long as so many imports of torch
 DECODING = 0.005  # seconds to prepare a photo
 
 
@@ -28,25 +29,28 @@ class Costs:
     def __init__(self, default: str, path: Path, data: Survey, gpu: bool, usual: Size, study: Study) -> None:
         text, _ = pick_recipe(default, path, data, gpu, replace(usual, seeds=1, trials=0, arms=further_arms(data)))
         self.plan = make_plan(Params.model_validate(YAML(typ="safe").load(text)), study)
-        self.epochs, self.further, self.stopwatch = usual.epochs, further_arms(data), Stopwatch(study)
+        self.workers = local_jobs(Resources(), machine := this_machine(os.environ.get("ENSEMBLAB_DEVICE")))
+        self.stopwatch = Stopwatch(study, Resources().chosen_threads or max(1, machine.cores // self.workers))
+        self.epochs, self.further = usual.epochs, further_arms(data)
         spec = self.plan.datasets[0]
         test = data.test_images or round(spec.test * data.train_images)
         left = data.train_images - test * (not data.test_images)
         val = data.val_images or round(spec.validation * left)
         shape = (spec.size or data.sides[0], spec.size or data.sides[1], data.channels)
         self.data = Outline(shape, data.classes, left - val * (not data.val_images), val, test)
-        self.start_up = STAGE * start_up_seconds("timm" if data.side >= PHOTO else "torch")
+        self.start_up = START_UPS * start_up_seconds("timm" if data.side >= PHOTO else "torch")
         self.preparation = DECODING * (self.data.train + val + test) * (data.kind != "npz")
 
     def __call__(self, size: Size) -> float:
-        seconds, stages = self.preparation, OTHER_STAGES
+        seconds, jobs = 0.0, 0
         for job in (job for job in self.plan.jobs if job.arm not in self.further or job.arm in size.arms):
             info, (epoch, scoring) = self.plan.info(job), self.stopwatch.seconds(job, self.data)
             training = epoch * job.recipe.epochs * (size.epochs / self.epochs if info.budgeted else 1)
-            trials = size.trials * method_class(job).tuned if info.compared else min(size.trials, 1)
-            seconds += size.seeds * (training + scoring) + trials * size.share * training
-            stages += size.seeds + trials
-        return seconds + stages * self.start_up + LOCK_FILE * stages**2
+            tried = size.trials and size.trials + 1  # with one of the two spare trials
+            trials = tried * method_class(job).tuned if info.compared else min(tried, 1)
+            seconds += size.seeds * (training + scoring + JOB) + trials * (size.share * training + JOB)
+            jobs += size.seeds * (job.teacher is None)
+        return self.preparation + self.start_up + seconds / min(self.workers, jobs)
 
 
 def first_looks(usual: Size) -> list[Size]:

@@ -1,23 +1,25 @@
-"""A sweep's points as DVC experiments: each runs in a copy of the study, and ends as a commit under refs/exps.
+"""A sweep's points as DVC experiments: each is reproduced in a copy of the study, and ends as a commit under refs/exps.
 
-DVC's own queue takes its copies by stashing and resetting the workspace, and runs each with a serial
-`dvc repro`. Here git works on private index files, so the workspace and its index are only ever read.
+DVC's own queue takes its copies by stashing and resetting the workspace. Here git works on private index files, so
+the workspace and its index are only ever read.
 """
 
 import hashlib
+import json
 import os
 import re
 import shlex
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from ensemblab.config.plan import write_grids
+from ensemblab.commands import Git, dvc
+from ensemblab.config.outputs import DATA_OUTPUTS
 from ensemblab.errors import UserError, warn
-from ensemblab.runner.git import Git
-from ensemblab.runner.pipeline import SLOWER, Sharing, Stages, installed_dvc
+from ensemblab.runs.files import link_file
+from ensemblab.schedule.placement import Resources
 from ensemblab.study import Study
 from ensemblab.sweeps.grid import Point
 
@@ -36,7 +38,6 @@ class FrozenStudy:
     tree: str
     source: str
     files: frozenset[PurePosixPath]
-    sharing: Sharing
 
     def name(self, point: Point) -> str:
         """The same for the same parameters and source, so that a second sweep finds the first one's experiment."""
@@ -61,23 +62,18 @@ def take_snapshot(study: Study, scratch: Path) -> FrozenStudy:
     source = private("ls-files", "--stage", "--", *SOURCE, "*.dvc")
     files = frozenset(map(PurePosixPath, private("ls-files", "-z").split("\0")[:-1]))
     prefix = git("rev-parse", "--show-prefix")
-    sharing, changed = installed_dvc(SLOWER).sharing_of(study)
-    if changed:
-        raise UserError(f"{changed[0]} has changed since `dvc add`, and a sweep would use the old one. Add it again.")
-    return FrozenStudy(study, git_folder, prefix, baseline, tree, source, files, sharing)
+    added = [str(path) for path in files if path.suffix == ".dvc"]
+    status = json.loads(dvc(study.root, "status", "--json", "--", *added)) if added else {}
+    for change in (change for changes in status.values() for change in changes if isinstance(change, dict)):
+        for path in (path for path, state in change.get("changed outs", {}).items() if state == "modified"):
+            raise UserError(f"{path} has changed since `dvc add`, and a sweep would use the old one. Add it again.")
+    return FrozenStudy(study, git_folder, prefix, baseline, tree, source, files)
 
 
 def _is_copied(path: PurePosixPath) -> bool:
     """Even if git does not track it yet."""
     settings = path.suffix == ".dvc" or path.name in (".gitignore", ".gitattributes")
     return settings or path.parts[0] in (*SOURCE, "dvc.lock", ".dvcignore")
-
-
-def edited_since(snapshot: FrozenStudy, scratch: Path) -> list[str]:
-    """The user's files that are no longer as the experiments have them."""
-    git = Git(snapshot.study.root, {"GIT_INDEX_FILE": str(scratch / "index")})
-    options = ("-z", "--name-only", "--relative", "--no-renames")
-    return git("diff", *options, snapshot.tree, "--", ".", *(f":(exclude){name}" for name in RESULTS)).split("\0")[:-1]
 
 
 def warn_of_untracked_source(study: Study) -> None:
@@ -100,53 +96,61 @@ def check_own_data(snapshot: FrozenStudy, points: Sequence[Point]) -> None:
             )
 
 
-@dataclass(frozen=True)
-class Experiment:
-    name: str
-    pipeline: Stages
-    baseline: str
-    earlier: list[str]  # the refs that already have this name
-    git: Git
+class Copy:
+    """One copy serves the points in turn, so DVC skips what they share and hashes the user's images once."""
 
-    def save(self, message: str) -> None:
-        """Make it one that `dvc exp show` lists and `dvc exp apply` takes."""
-        self.pipeline.write_lock()
-        kept = ["dvc.lock", "params.yaml", *self.pipeline.kept_in_git()]
-        tree = self.git.tree(lambda path: any(map(path.is_relative_to, kept)))
-        ref = _ref(self.baseline, self.name)
-        if ref not in self.earlier or self.git("rev-parse", f"{ref}^{{tree}}") != tree:
-            _point_at(self.git, ref, tree, self.baseline, message)
-        for other in set(self.earlier) - {ref}:  # it moves to the current commit, since DVC needs names to be unique
-            self.git("update-ref", "-d", other)
-
-
-@contextmanager
-def open_experiment(snapshot: FrozenStudy, point: Point, scratch: Path) -> Iterator[Experiment]:
-    """A point that ran before starts from its results, and DVC decides whether they still hold."""
-    name, home = snapshot.name(point), snapshot.study
-    top = scratch / name
-    root = top / snapshot.prefix
-    root.mkdir(parents=True)
-    index = str(scratch / f"{name}.index")
-    git = Git(root, {"GIT_DIR": snapshot.git_folder, "GIT_WORK_TREE": str(top), "GIT_INDEX_FILE": index})
-    try:
-        git("read-tree", snapshot.tree)
-        earlier = git("for-each-ref", "--format=%(refname)", f"refs/exps/*/*/{name}").split()
-        if earlier:
-            kept = git("ls-tree", "--name-only", earlier[0], *RESULTS).split()  # git may be ignoring reports/
-            git("restore", "--staged", "--source", earlier[0], "--", *kept, ":(exclude)reports/sweeps")
-        Git(top, git.variables)("checkout-index", "--all")
-        (root / "params.yaml").write_text(point.params, encoding="utf-8")
-        write_grids(point.plan, Study(root, home.home))
-        (root / ".dvc").mkdir(exist_ok=True)
+    def __init__(self, snapshot: FrozenStudy, scratch: Path) -> None:
+        self.snapshot, home, top = snapshot, snapshot.study, scratch / "copy"
+        self.study = Study(root := top / snapshot.prefix, home.home)
+        (root / ".dvc").mkdir(parents=True)
+        places = {"GIT_DIR": snapshot.git_folder, "GIT_WORK_TREE": str(top), "GIT_INDEX_FILE": f"{top}.index"}
+        self._git = Git(root, places)
+        self._git("read-tree", snapshot.tree)
+        Git(top, places)("checkout-index", "--all")
         for config in (".dvc/config", ".dvc/config.local"):
             if (home.root / config).exists():
                 shutil.copy(home.root / config, root / config)
-        with installed_dvc().open_pipeline(Study(root, home.home), snapshot.sharing) as pipeline:
-            pipeline.check_out()
-            yield Experiment(name, pipeline, snapshot.baseline, earlier, git)
-    finally:
-        shutil.rmtree(top, ignore_errors=True)
+        cache = dvc(home.root, "cache", "dir").strip()
+        for setting in (("core.no_scm", "true"), ("cache.dir", cache), ("cache.type", "reflink,hardlink,copy")):
+            dvc(root, "config", "--local", *setting)
+        if added := [str(path) for path in snapshot.files if path.suffix == ".dvc"]:
+            dvc(root, "checkout", "--", *added)
+
+    def variables(self, point: Point) -> dict[str, str]:
+        return {"DVC_EXP_NAME": self.snapshot.name(point), "DVC_EXP_BASELINE_REV": self.snapshot.baseline}
+
+    def _repro(self, point: Point, asked: Resources, *targets: str) -> None:
+        self.study.params.write_text(point.params, encoding="utf-8")
+        variables = {"DVC_ROOT": str(self.study.home), "ENSEMBLAB_MIRROR": "off"} | self.variables(point)
+        dvc(self.study.root, "repro", *targets, **variables | asked.variables())
+
+    def prepare_data(self, point: Point, folder: Path) -> None:
+        """Leave links to the point's prepared data in `folder`."""
+        self._repro(point, Resources(), "--", *(stage for data in point.plan.datasets for stage in data.stages))
+        for data in point.plan.datasets:
+            for part in DATA_OUTPUTS:
+                shutil.copytree(self.study.data(data.name) / part, folder / data.name / part, copy_function=link_file)
+
+    def reproduce(self, point: Point, asked: Resources) -> None:
+        """Make it an experiment that `dvc exp show` lists and `dvc exp apply` takes.
+
+        A point that ran before starts from its results, and DVC decides whether they still hold.
+        """
+        git, snapshot, name = self._git, self.snapshot, self.snapshot.name(point)
+        git("read-tree", snapshot.tree)
+        if earlier := git("for-each-ref", "--format=%(refname)", f"refs/exps/*/*/{name}").split():
+            for stale in {*self.study.reports.glob("*/")} - {self.study.reports / "sweeps"}:
+                shutil.rmtree(stale)
+            kept = git("ls-tree", "--name-only", earlier[0], *RESULTS).split()  # git may be ignoring reports/
+            git("restore", "--staged", "--worktree", "--source", earlier[0], "--", *kept, ":(exclude)reports/sweeps")
+            dvc(self.study.root, "checkout", "--force", "--allow-missing")
+        self._repro(point, asked)
+        tree = git.tree(lambda path: path.parts[0] in ("params.yaml", *RESULTS))
+        ref = _ref(snapshot.baseline, name)
+        if ref not in earlier or git("rev-parse", f"{ref}^{{tree}}") != tree:
+            _point_at(git, ref, tree, snapshot.baseline, f"ensemblab sweep {point.label}")
+        for other in set(earlier) - {ref}:  # it moves to the current commit, since DVC needs names to be unique
+            git("update-ref", "-d", other)
 
 
 def carry_report(snapshot: FrozenStudy, experiments: Sequence[str], files: Sequence[Path], scratch: Path) -> None:

@@ -1,7 +1,5 @@
 """From `KEY=A,B` arguments to checked points, and what the points differ in."""
 
-import copy
-import io
 import json
 import re
 from collections.abc import Sequence
@@ -13,10 +11,12 @@ from typing import Any
 from ruamel.yaml import YAML, AliasEvent
 from ruamel.yaml.error import YAMLError
 
-from ensemblab.config.pin import require_pinned
+from ensemblab.config.pin import require_pinned_numerics
+from ensemblab.config.plan import write_if_changed
 from ensemblab.config.specs import Job, Plan
 from ensemblab.errors import UserError
-from ensemblab.plan.load import parse_params, read_yaml
+from ensemblab.plan.editing import editable, with_keys
+from ensemblab.plan.load import parse_params
 from ensemblab.plan.planner import make_plan
 from ensemblab.study import Study
 
@@ -27,18 +27,27 @@ Axes = dict[str, list[Any]]
 
 @dataclass(frozen=True)
 class Point:
-    """`settings` has each swept key's value as text, and `params` is the point's params.yaml."""
+    """`values` has each swept key's value, and `params` is the point's params.yaml."""
 
-    settings: dict[str, str]
+    values: dict[str, Any]
     params: str
     plan: Plan
+
+    @property
+    def settings(self) -> dict[str, str]:
+        return {key: as_text(value) for key, value in self.values.items()}
+
+    @property
+    def arguments(self) -> list[str]:
+        """For `ensemblab set`. JSON keeps text such as `1` or `a,b` text."""
+        return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in self.values.items()]
 
     @property
     def label(self) -> str:
         return " ".join(f"{key}={value}" for key, value in self.settings.items())
 
 
-def parse_axes(arguments: Sequence[str]) -> Axes:
+def _parse(arguments: Sequence[str]) -> Axes:
     """Values are read as in params.yaml: `1e-3` is a number, `[a,b]` a list, and quotes protect a comma."""
     axes: Axes = {}
     for argument in arguments:
@@ -57,6 +66,23 @@ def parse_axes(arguments: Sequence[str]) -> Axes:
             raise UserError(f"{key}: `{text}` is not a list of values.")
         if len(axes[key]) <= MAX_POINTS and any(value in axes[key][:i] for i, value in enumerate(axes[key])):
             raise UserError(f"{key}: `{text}` has a value twice.")
+    return axes
+
+
+def adopt(study: Study, arguments: Sequence[str]) -> None:
+    """Set each KEY=VALUE in params.yaml, if the result is valid."""
+    values = {}
+    for key, (value, *others) in _parse(arguments).items():
+        values[key] = value
+        if others:
+            raise UserError(f"{key}: give one value. A list is written [a,b].")
+    text = with_keys(editable(study.params), values)
+    parse_params(YAML(typ="safe", pure=True).load(text), study)
+    write_if_changed(study.params.resolve(), text.encode())
+
+
+def parse_axes(arguments: Sequence[str]) -> Axes:
+    axes = _parse(arguments)
     if (count := prod(map(len, axes.values()))) > MAX_POINTS:
         raise UserError(f"This grid has {count:,} points, and the limit is {MAX_POINTS}.")
     if count < 2:
@@ -66,18 +92,17 @@ def parse_axes(arguments: Sequence[str]) -> Axes:
 
 def make_points(study: Study, axes: Axes) -> list[Point]:
     """Every point is checked before any runs. One UserError lists what is wrong with them all."""
-    require_pinned(study)
-    read_yaml(study.params)  # for its plain errors
-    base = YAML().load(study.params.read_text(encoding="utf-8-sig"))  # with its comments
+    require_pinned_numerics(study)
+    base = editable(study.params)
     points: list[Point] = []
     faults: dict[str, list[str]] = {}
     for values in product(*axes.values()):
         chosen = dict(zip(axes, values, strict=True))
         settings = {key: as_text(value) for key, value in chosen.items()}
-        text = _edited(base, chosen)
+        text = with_keys(base, chosen)
         try:
             plan = make_plan(parse_params(YAML(typ="safe", pure=True).load(text), study), study)
-            points.append(Point(settings, text, plan))
+            points.append(Point(chosen, text, plan))
         except UserError as error:
             for line in str(error).splitlines()[1:] or [str(error)]:
                 faults.setdefault(line.strip(), []).append(" ".join(map("=".join, settings.items())))
@@ -119,7 +144,7 @@ def why_incomparable(points: Sequence[Point]) -> str | None:
 def why_overruled(points: Sequence[Point]) -> str | None:
     """That tuning chooses a setting that the points differ in, so that a point's runs need not have its value."""
     first: dict[tuple[str, str], set[str]] = {}
-    for search in (search for point in points for search in point.plan.searches if len(search.trials) > 1):
+    for search in (search for point in points for search in point.plan.searches):
         for name in search.space:
             first.setdefault((search.arm, name), set()).add(as_text(search.points[0][name]))
     if not (names := list(dict.fromkeys(name for (_, name), values in first.items() if len(values) > 1))):
@@ -141,28 +166,7 @@ def _matters(key: str, points: Sequence[Point]) -> bool:
 def _recipes(plan: Plan) -> dict[str, object]:
     """All that each job's result depends on. Which of SWA's averages are also saved is no part of that."""
     data = {spec.name: spec for spec in plan.datasets}
-    tried = {arm: (search.points, plan.tuning_share) for search in plan.searches for arm in search.heirs}
+    tried = {arm: search.digest for search in plan.searches for arm in search.heirs}
     specs = {job.name: job.model_dump(exclude=None if job.arm else {"settings": {"keep"}}) for job in plan.jobs}
     own = {job.name: (specs[job.name], data[job.dataset], tried.get(job.folder)) for job in plan.jobs}
     return {job.name: (own[job.name], job.teacher and own[job.teacher.run]) for job in plan.jobs}
-
-
-def _edited(base: Any, chosen: dict[str, Any]) -> str:
-    params = copy.deepcopy(base)
-    for key, value in chosen.items():
-        holder, parts = params, key.split(".")
-        for depth, part in enumerate(parts, 1):
-            place: Any = part
-            if isinstance(holder, list) and part.isdecimal() and int(part) < len(holder):
-                place = int(part)
-            elif not isinstance(holder, dict):
-                raise UserError(f"{key}: {'.'.join(parts[: depth - 1]) or 'params.yaml'} has no entry `{part}`.")
-            if depth == len(parts):
-                holder[place] = copy.deepcopy(value)
-            else:
-                holder = holder[place] if isinstance(holder, list) else holder.setdefault(place, {})
-    yaml, text = YAML(), io.StringIO()
-    yaml.width = 4096
-    yaml.representer.ignore_aliases = lambda _: True
-    yaml.dump(params, text)
-    return text.getvalue()

@@ -11,25 +11,15 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ensemblab.errors import UserError, warn
-from ensemblab.runner.cluster import open_pool
-from ensemblab.runner.display import open_display
-from ensemblab.runner.driver import Course, Driver, stop_requests, summary
-from ensemblab.runner.placement import Resources
 from ensemblab.runs.divergence import account
 from ensemblab.runs.folder import read_run
+from ensemblab.schedule.placement import Resources
+from ensemblab.schedule.policy import Policy
+from ensemblab.schedule.training import Request, train
 from ensemblab.study import Study
-from ensemblab.sweeps.experiments import (
-    Experiment,
-    FrozenStudy,
-    carry_report,
-    check_own_data,
-    edited_since,
-    open_experiment,
-    take_snapshot,
-)
+from ensemblab.sweeps.experiments import Copy, carry_report, check_own_data, take_snapshot
 from ensemblab.sweeps.grid import Point, affected_jobs, make_points, parse_axes, why_incomparable, why_overruled
 from ensemblab.sweeps.ranking import NO_VALIDATION, Ranking, Tried, rank
-from ensemblab.tracking.follower import following
 from ensemblab.tracking.points import RankedPoint
 from ensemblab.tracking.sweeps import SweepMirror
 
@@ -48,13 +38,11 @@ def sweep_study(study: Study, arguments: Sequence[str], asked: Resources, name: 
         snapshot = take_snapshot(study, scratch)
         check_own_data(snapshot, points)
         _announce(points)
-        with following(study):
-            ranking = rank(_run_points(snapshot, points, scratch, asked, mirror))
+        ranking = rank(_run_points(Copy(snapshot, scratch), points, scratch, asked, mirror))
 
         from ensemblab.sweeps.report import describe, write_sweep  # Matplotlib is slow to import
 
         folder = study.reports / "sweeps" / name
-        edited = edited_since(snapshot, scratch)
         files = write_sweep(ranking, folder)
         members = list(_members(ranking))
         kept = [*files, mirror.record(members)]
@@ -65,13 +53,8 @@ def sweep_study(study: Study, arguments: Sequence[str], asked: Resources, name: 
         for line in account(tried.point.plan, tried.records.values()):
             warn(f"{tried.point.label}: {line}")
     if ranking.winner:
-        command = shlex.join(["dvc", "exp", "apply", ranking.winner.tried.experiment])
-        warn(
-            "`dvc exp apply` overwrites every edit made since the sweep began"
-            + (f", which so far means {', '.join(edited)}" if edited else "")
-            + ". Commit yours first; `git restore FILE` then brings one back."
-        )
-        print(f"To adopt the best point, with its results:\n  {command}")
+        command = shlex.join(["ensemblab", "set", *ranking.winner.tried.point.arguments])
+        print(f"To adopt the best point, which trains nothing again:\n  {command} && dvc repro")
     if failed := [row.tried for row in ranking.rows if row.tried.error]:
         heading = f"{len(failed)} of {len(points)} points failed. The same command tries only those again."
         raise UserError("\n  ".join([heading, *(f"{tried.point.label}: {tried.error}" for tried in failed)]))
@@ -92,62 +75,56 @@ def _announce(points: list[Point]) -> None:
         warn(f"The points will not be ranked: {reason}.")
 
 
-def _run_points(
-    snapshot: FrozenStudy, points: list[Point], scratch: Path, asked: Resources, mirror: SweepMirror
-) -> list[Tried]:
-    study = snapshot.study
-    opened: dict[Course, tuple[Point, Experiment, ExitStack]] = {}
-    tried: dict[str, Tried] = {}
-    with stop_requests() as stop, open_display(study) as display, ExitStack() as copies:
+def _run_points(copy: Copy, points: list[Point], scratch: Path, asked: Resources, mirror: SweepMirror) -> list[Tried]:
+    """All the points' jobs train together, each point in a bare folder of its own. DVC then finds them stored."""
+    requests, errors, prepared = dict[str, Request](), dict[str, str](), dict[str, Path]()
+    for point in points:
+        name, data = copy.snapshot.name(point), repr(point.plan.datasets)
+        try:
+            if data not in prepared:
+                copy.prepare_data(point, folder := scratch / f"{name}.data")
+                prepared[data] = folder
+        except UserError as error:
+            errors[name] = str(error)
+            continue
+        (own := Study(scratch / name, copy.study.home)).root.mkdir()
+        for link, target in (
+            ("data", prepared[data]),
+            ("methods", copy.study.methods),
+            ("networks", copy.study.networks),
+        ):
+            (own.root / link).symlink_to(target)
+        requests[name] = Request(Policy(own, point.plan), point.plan.jobs, name, copy.variables(point))
+    train(list(requests.values()), asked)
+    errors |= {name: ": ".join(failure) for name, each in requests.items() for failure in each.failures.items()}
+    tried = []
+    for number, point in enumerate(points, 1):
+        if (name := copy.snapshot.name(point)) not in errors:
+            print(f"Recording point {number} of {len(points)}, {name}", flush=True)
+            try:
+                copy.reproduce(point, asked)
+                tried.append(_results(point, name, copy.study))
+            except UserError as error:
+                errors[name] = str(error)
+        if name in errors:
+            tried.append(Tried(point, name, error=errors[name]))
+        else:
+            mirror.add(copy.study, name)
+    return tried
 
-        def courses() -> Iterator[Course]:
-            for point in points:
-                name, copy = snapshot.name(point), copies.enter_context(ExitStack())
-                try:
-                    experiment = copy.enter_context(open_experiment(snapshot, point, scratch))
-                except UserError as error:
-                    display.say(f"failed    {name}: {error}")
-                    tried[name] = Tried(point, name, error=str(error))
-                    continue
-                variables = {"DVC_EXP_NAME": name, "DVC_EXP_BASELINE_REV": snapshot.baseline}
-                course = Course(experiment.pipeline, name, variables)
-                opened[course] = point, experiment, copy
-                yield course
 
-        def ended(course: Course) -> None:
-            point, experiment, copy = opened[course]
-            with copy:
-                tried[experiment.name] = _conclude(point, experiment, course)
-                mirror.add(experiment.pipeline.study, experiment.name)
-
-        with open_pool(study, asked, display.say) as pool:
-            Driver(pool, display, stop).run(courses(), ended)
-    print(summary(list(opened)))
-    if len(tried) < len(points):
-        raise KeyboardInterrupt
-    return [tried[snapshot.name(point)] for point in points]
-
-
-def _conclude(point: Point, experiment: Experiment, course: Course) -> Tried:
-    if course.errors:
-        stage, message = next(iter(course.errors.items()))
-        return Tried(point, experiment.name, error=f"{stage}: {message}")
-    try:
-        study = experiment.pipeline.study
-        runs = {job.name: read_run(study.run(job.name)) for job in point.plan.jobs}
-        labels = {name: found for name, run in runs.items() if (found := run.array("val_labels")) is not None}
-        right = {
-            name: logits.argmax(1) == labels[name]
-            for name, run in runs.items()
-            if (logits := run.array("val_logits")) is not None
-        }
-        with (study.reports / "runs.csv").open(encoding="utf-8-sig", newline="") as file:
-            lines = list(csv.DictReader(file))
-        experiment.save(f"ensemblab sweep {point.label}")
-    except UserError as error:
-        return Tried(point, experiment.name, error=str(error))
+def _results(point: Point, experiment: str, study: Study) -> Tried:
+    runs = {job.name: read_run(study.run(job.name)) for job in point.plan.jobs}
+    labels = {name: found for name, run in runs.items() if (found := run.array("val_labels")) is not None}
+    right = {
+        name: logits.argmax(1) == labels[name]
+        for name, run in runs.items()
+        if (logits := run.array("val_logits")) is not None
+    }
+    with (study.reports / "runs.csv").open(encoding="utf-8-sig", newline="") as file:
+        lines = list(csv.DictReader(file))
     records = {name: run.record for name, run in runs.items()}
-    return Tried(point, experiment.name, records, right=right, runs=lines, labels=labels)
+    return Tried(point, experiment, records, right=right, runs=lines, labels=labels)
 
 
 def _members(ranking: Ranking) -> Iterator[RankedPoint]:

@@ -1,6 +1,5 @@
 """One job from its spec to its run folder, resuming wherever an earlier attempt stopped."""
 
-import os
 import shutil
 import time
 import uuid
@@ -9,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock, Timeout
+import torch
 
 from ensemblab.config.folds import fold_of
 from ensemblab.config.keys import full_key
@@ -17,7 +16,7 @@ from ensemblab.config.own_networks import network_hash
 from ensemblab.config.specs import TUTOR, DataSpec, Job
 from ensemblab.data.folds import read_fold
 from ensemblab.errors import Diverged, UserError
-from ensemblab.runs import handover, scores
+from ensemblab.runs import scores
 from ensemblab.runs.files import atomic
 from ensemblab.runs.folder import read_run, write_run
 from ensemblab.runs.live import live_file, owner_lock, publish
@@ -25,8 +24,7 @@ from ensemblab.runs.record import Divergence, Inputs, Outcome, Progress, Record,
 from ensemblab.study import Study
 from ensemblab.training import provenance
 from ensemblab.training.checkpoint import Checkpoints
-from ensemblab.training.device import set_up
-from ensemblab.training.display import announce, display
+from ensemblab.training.device import Runtime, set_up
 from ensemblab.training.flops import count_flops
 from ensemblab.training.loop import Trainer
 from ensemblab.training.method import Method, count_parameters
@@ -35,73 +33,61 @@ from ensemblab.training.workbench import Workbench
 from ensemblab.tuning.data import without_test
 
 
-def run_job(
-    study: Study, job: Job, data_spec: DataSpec, make_method: Callable[[Workbench], Method], anew: bool = False
-) -> Record:
-    """Raises Diverged once a run folder that says so is written. With `anew`, it trains even if one is at hand."""
+def run_job(study: Study, job: Job, data_spec: DataSpec, make_method: Callable[[Workbench], Method]) -> Record:
+    """Raises Diverged once a run folder that says so is written."""
     teacher = read_run(study.run(job.teacher.run)).record if job.teacher else None
     if teacher and teacher.divergence:
         record = _unstarted(study, job, teacher, teacher.divergence)
     else:
-        record = _attempt(study, job, data_spec, make_method, anew)
+        record = _attempt(study, job, data_spec, make_method)
     if found := record.divergence:
         whose = f"{job.name} cannot start from " * (found.run != job.name)
         raise Diverged(f"{whose}{found}.", found.step, found.epoch)
     return record
 
 
-def _attempt(
-    study: Study, job: Job, data_spec: DataSpec, make_method: Callable[[Workbench], Method], anew: bool
-) -> Record:
+def _attempt(study: Study, job: Job, data_spec: DataSpec, make_method: Callable[[Workbench], Method]) -> Record:
     data = read_fold(study.data(job.dataset), fold_of(job.model))
     if job.trial_name:
         study.state.mkdir(exist_ok=True)
         data = without_test(data, study.state)
     inputs = provenance.inputs(study, job, data.info)
     work = work_folder(study, job, inputs)
-    with _sole_owner(work, job):
-        if not anew and handover.reclaim(study, work.name, job.name):
-            print(f"{job.name}: was finished earlier, so there is nothing to train")
-            return read_run(study.run(job.name)).record
-        earlier = _earlier_attempt(work)
-        # A resumed job keeps its precision, even on hardware that would have chosen the other.
-        runtime = set_up(earlier.environment.precision if earlier else job.precision, job.deterministic)
-        bench = Workbench(job, data, runtime, Shelf(work), study.networks, provenance.teacher_weights(study, job))
-        announce(job, bench.runtime)
-        if network_hash(job.network, study.networks) != job.network_hash:  # DVC would file the run under the old one
-            raise UserError(f"{job.name}: networks/ has changed since the plan was made. Run the same command again.")
-        trainer = Trainer(make_method(bench))
-        checkpoints = Checkpoints(work, trainer)
-        if earlier and earlier.environment.precision != bench.runtime.precision:  # its bf16 cannot be trusted
-            checkpoints.discard()
-            earlier = None
-        had_checkpoint = checkpoints.latest.exists() or checkpoints.previous.exists()
-        if checkpoints.restore():
-            print(f"{job.name}: resuming after epoch {trainer.history[-1]['epoch']}", flush=True)
-        elif had_checkpoint:
-            earlier = None  # its published epochs are lost, so this is a new run
-        record = Record(
-            uid=earlier.uid if earlier else uuid.uuid4().hex,
-            started=earlier.started if earlier else time.time(),
-            status="running",
-            job=job,
-            data=data_spec,
-            classes=data.info.classes,
-            preprocessing=bench.preprocessing,
-            heldout=bench.heldout,
-            inputs=inputs,
-            teacher_uid=read_run(study.run(job.teacher.run)).record.uid if job.teacher else None,
-            environment=provenance.environment(study, bench.runtime),
-        )
-        with atomic(work / "attempt.json") as path:
-            path.write_bytes(record.model_dump_json().encode())
-        with owner_lock(live_file(study, record.uid)):
-            record = _train(study, record, trainer, checkpoints)
-        if stage := os.environ.get("DVC_STAGE"):
-            handover.hold(study, work.name, job.name, stage)
-        if job.folder.endswith(TUTOR):  # its stage runs again for each new trial, though the same one may still win
-            handover.keep(study, work.name, job.name)
-        shutil.rmtree(work)
+    earlier = _earlier_attempt(work)
+    # A resumed job keeps its precision, even on hardware that would have chosen the other.
+    runtime = set_up(earlier.environment.precision if earlier else job.precision, job.deterministic)
+    bench = Workbench(job, data, runtime, Shelf(work), study.networks, provenance.teacher_weights(study, job))
+    _announce(job, bench.runtime)
+    if network_hash(job.network, study.networks) != job.network_hash:  # or it would be stored under the old key
+        raise UserError(f"{job.name}: networks/ has changed since the plan was made. Run the same command again.")
+    trainer = Trainer(make_method(bench))
+    checkpoints = Checkpoints(work, trainer)
+    if earlier and earlier.environment.precision != bench.runtime.precision:  # its bf16 cannot be trusted
+        checkpoints.discard()
+        earlier = None
+    had_checkpoint = checkpoints.latest.exists() or checkpoints.previous.exists()
+    if checkpoints.restore():
+        print(f"{job.name}: resuming after epoch {trainer.history[-1]['epoch']}", flush=True)
+    elif had_checkpoint:
+        earlier = None  # its published epochs are lost, so this is a new run
+    record = Record(
+        uid=earlier.uid if earlier else uuid.uuid4().hex,
+        started=earlier.started if earlier else time.time(),
+        status="running",
+        job=job,
+        data=data_spec,
+        classes=data.info.classes,
+        preprocessing=bench.preprocessing,
+        heldout=bench.heldout,
+        inputs=inputs,
+        teacher_uid=read_run(study.run(job.teacher.run)).record.uid if job.teacher else None,
+        environment=provenance.environment(study, bench.runtime),
+    )
+    with atomic(work / "attempt.json") as path:
+        path.write_bytes(record.model_dump_json().encode())
+    with owner_lock(live_file(study, record.uid)):
+        record = _train(study, record, trainer, checkpoints)
+    shutil.rmtree(work)
     return record
 
 
@@ -109,14 +95,10 @@ def work_folder(study: Study, job: Job, inputs: Inputs) -> Path:
     return study.state / "work" / full_key(job, inputs.data, inputs.teacher)
 
 
-def _sole_owner(work: Path, job: Job) -> FileLock:
-    lock = FileLock(work.parent.with_name("locks") / work.name)
-    try:
-        with lock.acquire(timeout=0):
-            pass
-    except Timeout:
-        print(f"{job.name}: waiting for another process that is training this job", flush=True)
-    return lock
+def _announce(job: Job, runtime: Runtime) -> None:
+    threads = torch.get_num_threads()
+    detail = f"{threads} thread{'s' * (threads > 1)}" if runtime.device.type == "cpu" else runtime.device
+    print(f"{job.name}: on {runtime.name}, {detail}, in {runtime.precision}")
 
 
 def _earlier_attempt(work: Path) -> Record | None:
@@ -130,13 +112,12 @@ def _train(study: Study, record: Record, trainer: Trainer, checkpoints: Checkpoi
     safe = list(trainer.history)
     publish(study, Progress(record=record, history=safe))
     try:
-        with display(record.job, trainer.method.bench.steps_per_epoch, len(safe)) as shown:
-            trainer.on_step = shown.on_step
-            for row in trainer.epochs():
-                shown.on_epoch(row)
-                if checkpoints.save_if_due():
-                    safe = list(trainer.history)
-                    publish(study, Progress(record=record, history=safe))
+        for row in trainer.epochs():
+            scored = f"loss {row['train_loss']:.3f}  {record.heldout} accuracy {row['heldout_accuracy']:.2f}%"
+            print(f"{record.job.name}: epoch {row['epoch']:.0f}/{record.job.epochs[-1]}  {scored}")
+            if checkpoints.save_if_due():
+                safe = list(trainer.history)
+                publish(study, Progress(record=record, history=safe))
         record = _finish(study, record, trainer)
     except Diverged as error:
         divergence = Divergence(run=record.job.name, step=error.step, epoch=error.epoch)

@@ -1,6 +1,5 @@
 """What a run records of its inputs and of the place where it ran."""
 
-import hashlib
 import os
 import platform
 import subprocess
@@ -10,8 +9,7 @@ import numpy as np
 import torch
 
 from ensemblab import __version__
-from ensemblab.config.own_networks import python_files
-from ensemblab.config.source import PACKAGE
+from ensemblab.config.numerics import source_digest
 from ensemblab.config.specs import Job
 from ensemblab.data.store import DataInfo
 from ensemblab.errors import UserError
@@ -33,10 +31,6 @@ def inputs(study: Study, job: Job, data: DataInfo) -> Inputs:
         if not path.is_file() or file_digest(path) != teacher:
             raise UserError(f"{job.name}: its teacher's weights, {path}, are missing or changed. Run `dvc repro`.")
     return Inputs(data=data.fingerprint, teacher=teacher, code=source_digest())
-
-
-def source_digest() -> str:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in python_files(PACKAGE))).hexdigest()
 
 
 def environment(study: Study, runtime: Runtime) -> Environment:

@@ -1,1 +1,1 @@
-"""Tuning: the data that a trial sees, and the choice among the trials. plan/searches.py lays them out."""
+"""Tuning: which settings to try next, which trial wins, and the images that a trial sees."""

@@ -1,0 +1,1 @@
+"""Bring a study that an earlier version made to this one."""

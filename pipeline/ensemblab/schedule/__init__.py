@@ -1,0 +1,1 @@
+"""Which jobs a study needs next, and the processes that run them."""

@@ -1,0 +1,127 @@
+"""What each job waits for: its arm's tuning, and its teacher. No clock is read, so a study always gives the same runs."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
+from typing import Any, TypeVar
+
+from ensemblab.config.choices import Tuned, trial_job, with_winner
+from ensemblab.config.keys import full_key
+from ensemblab.config.search import Point
+from ensemblab.config.specs import Job, Plan, Search
+from ensemblab.data.store import read_info
+from ensemblab.runs.folder import Run
+from ensemblab.runs.store import Store
+from ensemblab.study import Study
+from ensemblab.tuning.ladder import Ladder, trial_score
+
+T = TypeVar("T")
+Train = Callable[[Job, str], Awaitable[None]]  # puts the run of a job, whose key is given, into the store
+
+
+class Untrained(Exception):
+    """A job has no run, and neither has whatever waits for it."""
+
+
+class Policy:
+    """`runs` and `choices` are those found so far. `due` has the key of each job that is ready to train.
+
+    One that is `read_only` writes nothing. Otherwise each run is stored, and appears under runs/ or tuning/.
+    Jobs on `stale_data` count as untrained.
+    """
+
+    def __init__(self, study: Study, plan: Plan, read_only: bool = False, stale_data: Collection[str] = ()) -> None:
+        self.study, self.plan, self.store, self.read_only = study, plan, Store(study), read_only
+        self.runs: dict[str, Run] = {}
+        self.choices: dict[str, Tuned] = {}
+        self.due: dict[str, tuple[Job, str]] = {}
+        self._planned = {job.name: job for job in (*plan.jobs, *plan.tutors, *plan.second_jobs)}
+        self._fingerprints: dict[str, str | None] = dict.fromkeys(stale_data)
+        self._tasks: dict[str, asyncio.Task[Any]] = {}
+        self._train: Train | None = None
+
+    def look_up(self, jobs: Collection[Job]) -> list[Job]:
+        """Find the runs of `jobs`, and return what is left to train. An arm's first trial stands for its later ones."""
+        asyncio.run(self.complete(jobs))
+        left = {job.name: job for job in jobs if job.name not in self.runs}
+        for job in (waiting := list(left.values())):
+            search = self.plan.search_for(job)
+            trials = [] if not search or search.arm in self.choices else search.expected_trials
+            for other in (*trials, *(self._planned[each.teacher.run] for each in (job, *trials) if each.teacher)):
+                if other.name not in left and other.name not in self.runs:
+                    left[other.name] = other
+                    waiting.append(other)
+        return list(({name: job for name, (job, _) in self.due.items()} | left).values())
+
+    async def complete(self, jobs: Iterable[Job], train: Train | None = None) -> None:
+        """Get every run that can be had. A job that fails holds back only those that wait for it."""
+        self._tasks, self._train, self.due = {}, train, {}
+        await asyncio.gather(*(_unless_untrained(self._result(job.name)) for job in jobs))
+
+    def _once(self, name: str, start: Callable[[], Coroutine[Any, Any, T]]) -> Awaitable[T]:
+        if name not in self._tasks:
+            self._tasks[name] = asyncio.create_task(start())
+        return self._tasks[name]
+
+    def _result(self, name: str) -> Awaitable[Run]:
+        async def tuned() -> Run:
+            job = self._planned[name]
+            if search := self.plan.search_for(job):
+                job = with_winner(job, search, await self._choice(search))
+            return await self._run(job)
+
+        return self._once(name, tuned)
+
+    def _choice(self, search: Search) -> Awaitable[Tuned]:
+        return self._once(search.arm, lambda: self._tune(search))
+
+    async def _tune(self, search: Search) -> Tuned:
+        teacher = await self._result(planned.run) if (planned := search.trials[0].teacher) else None
+        inherited: Point = {name: teacher.record.job.value(name) for name in search.inherits} if teacher else {}
+        ladder, first = Ladder(search, self.plan.score), [point | inherited for point in search.points]
+        trials = [trial_job(search, number, point) for number, point in enumerate(first, 1)]
+        runs = await asyncio.gather(*(_unless_untrained(self._run(trial)) for trial in trials))
+        for point, run in zip(first, runs, strict=True):
+            if run is None:
+                raise Untrained
+            ladder.record(point, trial_score(run))
+        for point in ladder.next_points():
+            ladder.record(point, trial_score(await self._run(trial_job(search, len(ladder.points) + 1, point))))
+        self.choices[search.arm] = choice = Tuned(
+            digest=search.digest,
+            winner=ladder.winner,
+            points=ladder.points,
+            trials=ladder.scores,
+            teacher_flops=(teacher.outcome.flops_training or 0) if teacher else 0,
+        )
+        return choice
+
+    async def _run(self, job: Job) -> Run:
+        if job.name in self.runs:
+            return self.runs[job.name]
+        weights = None
+        if job.teacher:
+            teacher = await self._result(job.teacher.run)
+            weights = teacher.outcome.weights.get(job.teacher.weights, teacher.record.uid)
+        if job.dataset not in self._fingerprints:
+            self._fingerprints[job.dataset] = read_info(self.study.data(job.dataset)).fingerprint
+        if (data := self._fingerprints[job.dataset]) is None:
+            raise Untrained
+        run = self.store.find(job.name, key := full_key(job, data, weights))
+        if run is None and self._train:
+            self.store.keep(self.study.run(job.name))
+            await self._train(job, key)
+            run = self.store.find(job.name, key)
+        if run is None:
+            self.due[job.name] = job, key
+            raise Untrained
+        if not self.read_only:
+            self.store.place(run := self.store.add(run), self.study.run(job.name))
+        self.runs[job.name] = run
+        return run
+
+
+async def _unless_untrained(run: Awaitable[Run]) -> Run | None:
+    try:
+        return await run
+    except Untrained:
+        return None

@@ -1,4 +1,0 @@
-from ensemblab.stages.choose import main
-
-if __name__ == "__main__":
-    main()
