@@ -1,4 +1,4 @@
-"""What each job waits for: its arm's tuning, and its teacher. No clock is read, so a study always gives the same runs."""
+"""What each job waits for: its tuning and its teacher. No clock is read, so a study always gives the same runs."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
