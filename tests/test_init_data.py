@@ -27,14 +27,15 @@ STAMPS = Survey("folder", 50_000, 10, 32, 3)
 
 @pytest.fixture
 def machine(monkeypatch):
-    """A step takes 10 ms for a 128-pixel image, a look at it 2 ms, and a job 7 s to start."""
+    """A step takes 10 ms for a 128-pixel image, a look at it 2 ms, and torch 7 s to import. Two jobs run at once."""
 
     def speeds(study, job, outline):
         area = ((job.network.crop or outline.shape[0]) / 128) ** 2
         return 0.01 * area, 0.002 * area, 0
 
     monkeypatch.setattr(estimate, "_seconds_an_image", speeds)
-    monkeypatch.setattr(sizing, "start_up_seconds", lambda _: 7 / sizing.STAGE)
+    monkeypatch.setattr(sizing, "start_up_seconds", lambda _: 7)
+    monkeypatch.setattr(sizing, "local_jobs", lambda *_: 2)
 
 
 def photos(folder, size=(200, 200), counts=(4, 4), dtype=np.uint8):
@@ -80,10 +81,9 @@ def test_the_cost_is_that_of_every_seed_trial_and_start(tmp_path, machine):
     cost = sizing.Costs(DEFAULT, tmp_path, PHOTOS, False, Size(10, 128), Study.at(tmp_path))
     epoch, scoring = 25 + 0.6, 0.6 + 2
     seed = (4 * 10 + 1) * epoch + 6 * scoring  # l2, l2_swa, l2sp, INE with its teacher, and the probe's pass
-    trials = 3 * (3 * 5 + 1) * epoch + 4 * epoch  # and one teacher for INE's
-    stages = 3 * 6 + 3 * 4 + 1 + sizing.OTHER_STAGES
-    overheads = 7 * stages + sizing.LOCK_FILE * stages**2 + sizing.DECODING * 3800
-    assert cost(Size(10, 128)) == pytest.approx(3 * seed + trials + overheads)
+    trials = 4 * (3 * 5 + 1) * epoch + 4 * epoch  # with a spare each, and one teacher for INE's
+    jobs = 3 * 6 + 4 * 4 + 1
+    assert cost(Size(10, 128)) == pytest.approx((3 * seed + trials + 0.5 * jobs) / 2 + 5 * 7 + 0.005 * 3800)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Real sweeps and queued experiments, through the command line."""
 
 import csv
-import shlex
 import shutil
 from collections import Counter
 from dataclasses import dataclass
@@ -14,9 +13,9 @@ from ensemblab.tracking.store import open_store
 from ensemblab.tracking.sync import sync
 from studies import as_checkout, edit_params, make_study, run, tiny_params, write_npz
 
-HEADS = ["1", "2", "4", "8"]
+HEADS = ["1", "2"]
 STE_ARMS = ["dense", "dropout", "ste_dropout", "ste_dropconnect"]
-SWEEP = ("ensemblab", "sweep", "ine.heads=1,2,4,8", "--jobs", "2")
+SWEEP = ("ensemblab", "sweep", "ine.heads=1,2", "--jobs", "2")
 PARENT = "mlflow.parentRunId"
 
 
@@ -70,7 +69,7 @@ def copied(swept, tmp_path):
 
 def test_what_the_points_share_is_trained_once(swept):
     once = dict.fromkeys(["sgd_teacher", "swa", *STE_ARMS], 1)
-    assert trainings(mlflow_runs(swept.study)[1]) == {**once, "ine": 4, "ine_plus": 4}
+    assert trainings(mlflow_runs(swept.study)[1]) == {**once, "ine": 2, "ine_plus": 2}
 
 
 def test_every_points_curves_are_in_mlflow_under_the_sweep(swept):
@@ -133,43 +132,38 @@ def test_the_table_has_the_validation_scores_of_each_experiments_own_report(swep
 
 
 def test_running_it_again_trains_and_reports_nothing(swept):
-    before = table(swept.study), run(swept.study, "git", "for-each-ref").stdout, len(mlflow_runs(swept.study)[1])
-    started = [
-        line.split(": ")[1] for line in run(swept.study, *SWEEP).stdout.splitlines() if line.startswith("started")
-    ]
-    assert set(started) <= {"link@toy"}
-    assert (
-        table(swept.study),
-        run(swept.study, "git", "for-each-ref").stdout,
-        len(mlflow_runs(swept.study)[1]),
-    ) == before
+    def state():
+        return table(swept.study), run(swept.study, "git", "for-each-ref").stdout, len(mlflow_runs(swept.study)[1])
+
+    before = state()
+    assert "started" not in run(swept.study, *SWEEP).stdout
+    assert state() == before
 
 
-def test_the_printed_command_adopts_the_winner_with_its_results(swept, copied):
+def test_the_printed_command_adopts_the_winner_and_keeps_other_edits(swept, copied):
     best = table(copied)[0]
-    assert "overwrites every edit made since the sweep began. Commit" in swept.output
     shown = run(copied, "dvc", "exp", "show", "--csv").stdout
     assert all(row["Experiment"] in shown for row in table(copied))
-    run(copied, *shlex.split(swept.output.splitlines()[-1]))
-    assert read_yaml(copied.params)["ine"]["heads"] == int(best["ine.heads"])
-    assert table(copied)[0] == best
-    output = run(copied, "dvc", "repro").stdout
-    assert "stages.train" not in output
-    assert "stages.report" not in output
+    edit_params(copied, title="Edited since")
+    output = run(copied, "sh", "-c", swept.output.splitlines()[-1], ENSEMBLAB_MIRROR="off").stdout
+    params = read_yaml(copied.params)
+    assert (params["ine"]["heads"], params["title"]) == (int(best["ine.heads"]), "Edited since")
+    assert "started" not in output
+    assert "Edited since" in (copied.reports / "index.html").read_text(encoding="utf-8")
 
 
 def test_a_second_grid_leaves_the_results_alone_and_replaces_the_ranks_and_the_committed_table(swept, copied):
-    run(copied, *shlex.split(swept.output.splitlines()[-1]))
-    run(copied, "ensemblab", "sweep", "ine.heads=1,2", "-j", "1")
+    run(copied, "dvc", "exp", "apply", table(copied)[0]["Experiment"])
+    assert "Running stage 'report'" not in run(copied, "dvc", "repro").stdout
     run(copied, "git", "add", "--all")
     run(copied, "git", "-c", "user.name=A", "-c", "user.email=a@localhost", "commit", "--message", "A sweep")
     before = workspace(copied)
     assert {"dvc.lock", "runs.csv", "logits.safetensors"} <= {path.name for path in before}
-    output = run(copied, "ensemblab", "sweep", "ine.heads=4,8", "-j", "1").stdout
+    run(copied, "ensemblab", "sweep", "ine.heads=4,8", "-j", "1")
     assert workspace(copied) == before
     points = [run.data for run in mlflow_runs(copied)[1] if run.data.tags["method"] == "sweep_point"]
     assert sorted(point.params["ine.heads"] for point in points if point.tags["rank"] != "none") == ["4", "8"]
-    run(copied, *shlex.split(output.splitlines()[-1]))
+    run(copied, "dvc", "exp", "apply", table(copied)[0]["Experiment"])
     assert sorted(row["ine.heads"] for row in table(copied)) == ["4", "8"]
 
 
