@@ -19,7 +19,7 @@ lint: install
 	$(ACTIVE) lint-imports
 
 bench: install
-	$(ACTIVE) python -m benchmarks.training $(ARGS)
+	$(ACTIVE) ensemblab doctor $(ARGS)
 
 install: .venv/installed
 

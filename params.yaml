@@ -8,7 +8,7 @@ seeds: [1, 2, 3]          # the unit of every mean, interval and verdict
 folds: null               # for small data: 5 cross-validates, and trains five times as much
 trial: false              # true caps epochs and images, to try the wiring
 skip: []                  # methods to leave out, such as [fge, ste_dropconnect]
-precision: auto           # auto (bf16 where the hardware has it natively), float32 or bf16
+precision: auto           # auto (16 bits on a recent NVIDIA GPU, else float32), float32, bf16 or fp16
 deterministic: false      # true gives equal bits on CUDA too, at some cost in speed
 
 datasets:

@@ -19,7 +19,8 @@ from ensemblab.studies.scaffold import create_study
 
 WAYS = {
     "One thread": {"OMP_NUM_THREADS": "1"},
-    "All cores, waiting asleep (the default)": {},
+    "All cores, spinning briefly (the default)": {},
+    "All cores, sleeping at once": {"OMP_WAIT_POLICY": "PASSIVE"},
     "All cores, spinning (OpenMP's default)": {"GOMP_SPINCOUNT": "300000"},
 }
 ONE_JOB = """

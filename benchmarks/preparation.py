@@ -69,7 +69,7 @@ def training_megabytes(photos: Path) -> float:
         network, recipe = Network(resize=32), Recipe(epochs=1)
         job = Job(method="sgd", code="sgd:Sgd", dataset="photos", model="cnn", seed=1, network=network, recipe=recipe)
         trainer = untrained(job, read_data(study.data("photos")), set_up(), study.root, study.networks)
-        trainer.on_step = lambda: samples.append(psutil.Process().memory_info())
+        trainer.method.between_steps = lambda *_: samples.append(psutil.Process().memory_info())
         list(trainer.epochs())
     return max(memory.rss - memory.shared for memory in samples) / 1e6
 

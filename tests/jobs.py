@@ -17,12 +17,12 @@ from ensemblab.schedule.placement import Resources
 from ensemblab.schedule.policy import Policy
 from ensemblab.sources.prepare import prepare
 from ensemblab.training import checkpoint, provenance
+from ensemblab.training.context import JobContext
 from ensemblab.training.device import set_up
 from ensemblab.training.job import run_job
 from ensemblab.training.loop import Trainer
-from ensemblab.training.optimizer import FusedSgd
-from ensemblab.training.shelf import Shelf
-from ensemblab.training.workbench import Workbench
+from ensemblab.training.optimizer import Optimizer
+from ensemblab.training.weights import WeightStore
 from studies import tiny_params
 
 
@@ -98,19 +98,19 @@ def tune_and_train(study):
 
 def trainer_of(study, job, scratch, runtime=None, method=None, graphs=None):
     data, teacher = read_data(study.data(job.dataset)), provenance.teacher_weights(study, job)
-    bench = Workbench(job, data, runtime or set_up(job.precision), Shelf(scratch), study.networks, teacher)
-    return Trainer((method or method_class(job, study.root))(bench), graphs=graphs)
+    bench = JobContext(job, data, runtime or set_up(job.precision), WeightStore(scratch), study.networks, teacher)
+    return Trainer((method or method_class(job, study.root))(bench), graphs)
 
 
 def train_until_killed(study, plan, job, steps):
     """For a process of its own, which checkpoints every epoch and is killed after this many steps."""
     checkpoint.WORK_PER_SAVE = 0
-    real_update = FusedSgd.update
+    real_update = Optimizer.update
 
     def update(self, lr):
         real_update(self, lr)
         if self.steps + 1 == steps:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    FusedSgd.update = update
+    Optimizer.update = update
     train(study, plan, job)

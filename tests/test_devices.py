@@ -1,22 +1,28 @@
 """Without a GPU, the meta device stands in: it refuses a CPU tensor beside its own, and has no value to wait for."""
 
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 from ensemblab.config.methods import METHODS
-from ensemblab.errors import UserError
+from ensemblab.errors import UserError, plain_errors
+from ensemblab.methods.batch_ensemble import EveryMember
 from ensemblab.runs.folder import read_run
+from ensemblab.threads import wait_politely
 from ensemblab.training import device, optimizer
 from ensemblab.training.checkpoint import Checkpoints
+from ensemblab.training.context import evaluation_batch
 from ensemblab.training.device import Runtime, find_device, set_up
-from ensemblab.training.rehearsal import Kernels
-from ensemblab.training.workbench import evaluation_batch
-from jobs import job_of, train, trainer_of
-from studies import run
+from jobs import changed, job_of, train, trainer_of
+from tape import Kernels
 
 TRAINED = [method.id for method in METHODS.values() if method.stage]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -30,13 +36,13 @@ def test_an_epoch_stays_on_the_device_and_never_reads_a_value_back(trained, tmp_
     trainer = trainer_of(study, job_of(plan, method), tmp_path, Runtime(torch.device("meta"), "float32"))
     outputs = [*trainer.train_epoch(1), trainer.method.bench.heldout_logits(trainer.method.model)]
     with Kernels(torch.device("meta")) as kernels:
-        trainer.step.rehearse(32)
+        trainer.step(trainer.step.seek(0))
     assert kernels.faults == []
     assert stepped
     assert {tensor.device.type for tensor in outputs + stepped} == {"meta"}
 
 
-@pytest.mark.parametrize("asked", ["tpu", "cuda:x", "cuda:99"])
+@pytest.mark.parametrize("asked", ["tpu", "cuda:x", "cuda:99", "mps:1"])
 def test_a_device_that_is_not_there_is_named(monkeypatch, asked):
     monkeypatch.setenv("ENSEMBLAB_DEVICE", asked)
     with pytest.raises(UserError, match=asked):
@@ -103,38 +109,98 @@ def test_a_cpu_that_was_asked_for_gets_no_warning(nvidia_smi, monkeypatch, capsy
 def test_cuda_autotunes_and_the_variables_force_either_way(monkeypatch, value, deterministic, autotunes, compiled):
     monkeypatch.setattr(device, "find_device", lambda: torch.device("cuda", 0))
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
     monkeypatch.setattr(torch, "use_deterministic_algorithms", lambda _: None)
     monkeypatch.setattr(torch.backends, "cudnn", SimpleNamespace())
     for name in ("AUTOTUNE", "COMPILE", "CAPTURE"):
         monkeypatch.setenv(f"ENSEMBLAB_{name}", value)
+    assert set_up("auto", begun_in="fp16").precision == "fp16"
     runtime = set_up("float32", deterministic)
     assert (torch.backends.cudnn.benchmark, runtime.compiled, runtime.captures) == (autotunes, compiled, value != "0")
 
 
-def test_evaluation_on_a_gpu_starts_large_and_halves_until_it_fits(trained, tmp_path):
-    study, plan = trained
-    bench = trainer_of(study, job_of(plan, "sgd"), tmp_path).method.bench
-    expected, sizes = bench.final_logits(bench.network), []
-    bench.evaluation_batch = evaluation_batch(bench.job, Runtime(torch.device("cuda"), "bf16"), bench.preprocessing)
+def test_apples_gpu_is_chosen_and_runs_eagerly_in_float32(monkeypatch):
+    monkeypatch.setenv("ENSEMBLAB_COMPILE", "1")
+    monkeypatch.setenv("ENSEMBLAB_DEVICE", "mps")
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    with pytest.raises(UserError, match="no Apple GPU"):
+        set_up()
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setenv("ENSEMBLAB_DEVICE", "auto")
+    runtime = set_up()
+    assert (runtime, runtime.captures) == (Runtime(torch.device("mps"), "float32", compiled=False), False)
+    assert runtime.name == "Apple GPU"
 
-    def small_memory(_, inputs):
+
+def test_an_operation_with_no_deterministic_form_is_a_plain_message():
+    torch._C._set_deterministic_algorithms(True)  # the public function imports the compiler
+    try:
+        with pytest.raises(SystemExit, match=r"no deterministic form of put_\. Set `deterministic: false`"):
+            plain_errors()(torch.zeros(3).put_)(torch.tensor([0]), torch.ones(1))
+    finally:
+        torch._C._set_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize(("channels", "members", "size"), [(1, 1, 32768), (160, 1, 512), (160, 4, 128), (640, 256, 2)])
+def test_an_evaluation_batch_shrinks_with_channels_and_members(channels, members, size):
+    """2²⁷ values, over those of one image's largest activation, down to a power of two."""
+    network = nn.Sequential(nn.Conv2d(3, channels, 1), nn.MaxPool2d(32), nn.Flatten()).to("meta")
+    feed = SimpleNamespace(in_order=lambda count: iter([torch.zeros(count, 3, 32, 32, device="meta")]))
+    assert evaluation_batch(EveryMember(network, members), feed) == size
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA out of memory. Tried to allocate 20.00 GiB",
+        "MPS backend out of memory",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "cuDNN error: CUDNN_STATUS_NOT_SUPPORTED. This error may appear if you passed in a non-contiguous input.",
+        "FIND was unable to find an engine to execute this computation",
+        "Expected canUse32BitIndexMath(input) && canUse32BitIndexMath(output) to be true, but got false.",
+        "input tensor must fit into 32-bit index math",
+    ],
+)
+def test_a_batch_that_is_too_large_is_halved_with_the_cache_emptied(trained, tmp_path, monkeypatch, message):
+    def refuse(_, inputs):
+        events.append(len(inputs[0]))
         if len(inputs[0]) > 20:
-            raise torch.OutOfMemoryError
-        sizes.append(len(inputs[0]))
+            raise RuntimeError(message)
 
-    assert bench.evaluation_batch == 4096
-    bench.network.register_forward_pre_hook(small_memory)
+    study, plan = trained
+    bench, events = trainer_of(study, job_of(plan, "sgd"), tmp_path).method.bench, []
+    expected = bench.final_logits(bench.network)
+    monkeypatch.setattr(Runtime, "empty_cache", lambda _: events.append("emptied"))
+    bench._sizes_batches, bench._largest_batch = True, 64  # as on CUDA
+    bench.network.register_forward_pre_hook(refuse)
     torch.testing.assert_close(bench.final_logits(bench.network), expected)
-    assert sizes == [16, 8, 16, 16, 16]
+    assert events == [2, 24, "emptied", 24, "emptied", 16, 8, 2, 16, 16, 16]
+    message, bench._largest_batch = "mat1 and mat2 shapes cannot be multiplied", 64
+    with pytest.raises(RuntimeError, match=message):
+        bench.final_logits(bench.network)
+    assert events[11:] == [2, 24]
 
 
-@pytest.mark.parametrize("start", ["stages.train", "ensemblab.cli.app"])
-def test_a_stage_and_a_command_let_idle_threads_sleep(copied, start):
-    arguments = ["toy/cnn/sgd/seed1"] if start == "stages.train" else ["predict", "none", "none"]
-    program = f"import runpy; runpy.run_module('{start}', run_name='__main__').get('main', int)()"
-    variables = {"OMP_DISPLAY_ENV": "verbose", "ENSEMBLAB_MIRROR": "off"}
-    shown = run(copied[0], "env", "-uOMP_WAIT_POLICY", "python", "-c", program, *arguments, check=False, **variables)
-    assert set(re.findall(r"GOMP_SPINCOUNT = '(\d+)'", shown.stdout)) == {"0"}
+def test_a_run_records_its_devices_peak_memory(copied, monkeypatch):
+    study, plan = copied
+    job = changed(job_of(plan, "sgd"), recipe__epochs=1)
+    monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda _: 3 << 30)
+    assert [Runtime(torch.device(kind), "float32").peak_memory for kind in ("cpu", "cuda")] == [None, 3 << 30]
+    monkeypatch.setattr(Runtime, "peak_memory", 3 << 30)
+    train(study, plan, job)
+    assert read_run(study.run(job.name)).outcome.peak_memory == 3 << 30
+
+
+@pytest.mark.parametrize(("given", "spins"), [({}, "10000"), ({"OMP_WAIT_POLICY": "PASSIVE"}, "0")])
+def test_idle_threads_spin_briefly_unless_the_user_has_chosen(monkeypatch, given, spins):
+    """As torch's own copy of OpenMP reads it."""
+    libraries = list(Path(torch.__file__).parent.glob("lib/libgomp*")) or pytest.skip("needs GNU OpenMP")
+    monkeypatch.setattr(os, "environ", {"OMP_DISPLAY_ENV": "verbose", **given})
+    wait_politely()
+    command = [sys.executable, "-S", "-c", f"import ctypes; ctypes.CDLL({str(libraries[0])!r})"]
+    shown = subprocess.run(command, env=os.environ, capture_output=True, text=True, check=True).stderr
+    assert f"GOMP_SPINCOUNT = '{spins}'" in shown
 
 
 @needs_gpu
@@ -153,7 +219,7 @@ def test_a_graph_gives_the_eager_bits_across_a_resume(trained, tmp_path, monkeyp
     monkeypatch.setenv("ENSEMBLAB_CAPTURE", "0")
     eager = list(trainer_of(study, job, tmp_path, runtime).epochs())
     torch.use_deterministic_algorithms(False)
-    assert second.pace.graphs is not None
+    assert second.executor.capture is not None
     assert [row["train_loss"] for row in second.history] == [row["train_loss"] for row in eager]
 
 

@@ -33,11 +33,11 @@ def edited(folder, *edits):
 @pytest.mark.parametrize(
     ("file", "old", "new", "retrained"),
     [
-        ("training/step.py", "        loss.backward()", "        # A comment.\n        loss.backward()", set()),
+        ("training/step.py", "        with torch.no_grad", "        # A comment.\n        with torch.no_grad", set()),
         ("training/loop.py", '"""The one training loop."""', '"""Another docstring."""', set()),
         ("training/loop.py", "no longer finite", "not finite", set()),
         ("training/display.py", "BarColumn(),", "BarColumn(20),", set()),
-        ("training/pace.py", "runs eagerly", "is eager", set()),
+        ("training/executor.py", "runs eagerly", "is eager", set()),
         ("methods/ine.py", 'label = "INE"', 'label = "In-Network"', set()),
         ("methods/ine.py", "-> tuple[Tensor, Tensor]:", "-> tuple:", set()),
         ("training/method.py", "Space]] = {}", "Space]] = {'a': [1]}", set()),

@@ -39,8 +39,8 @@ def weights(model):
 
 def states(trainer):
     """The model's state at the start and after each step."""
-    seen = [copy.deepcopy(trainer.method.model.state_dict())]
-    trainer.on_step = lambda: seen.append(copy.deepcopy(trainer.method.model.state_dict()))
+    seen, own = [copy.deepcopy(trainer.method.model.state_dict())], trainer.method.between_steps
+    trainer.method.between_steps = lambda *at: (own(*at), seen.append(copy.deepcopy(trainer.method.model.state_dict())))
     list(trainer.epochs())
     return seen
 

@@ -23,11 +23,10 @@ from ensemblab.tracking.sync import sync
 from ensemblab.training import optimizer
 from ensemblab.training.checkpoint import Checkpoints
 from ensemblab.training.device import Runtime, set_up
-from ensemblab.training.rehearsal import Kernels
 from jobs import changed, prepared, train, train_all, trainer_of
 from mirrored import with_store
 from studies import make_study, tiny_params, write_npz
-from tape import Tapes
+from tape import Kernels, Tapes
 
 ARMS = {  # settings, and the members that predict
     "ema": ({}, 0),
@@ -141,7 +140,7 @@ def test_under_a_rich_recipe_a_cuda_graph_gives_the_eager_bits(jobs, tmp_path, m
             monkeypatch.setenv("ENSEMBLAB_CAPTURE", capture)
             trainer = trainer_of(study, job, tmp_path / capture, set_up("auto", deterministic=True))
             list(trainer.epochs())
-            assert (trainer.pace.graphs is not None) == (capture == "1")
+            assert (trainer.executor.capture is not None) == (capture == "1")
             logits.append(trainer.method.finish().arrays["test_logits"].tolist())
     finally:
         torch.use_deterministic_algorithms(False)
@@ -156,7 +155,7 @@ def test_a_step_makes_no_tensor_off_its_device(jobs, tmp_path, monkeypatch, arm)
     job = changed(job, **{f"recipe__{key}": value for key, value in recipe.items()})
     trainer = trainer_of(study, job, tmp_path, Runtime(torch.device("meta"), "float32"))
     with Kernels(torch.device("meta")) as kernels:
-        trainer.step.rehearse(32)
+        trainer.step(32)
     assert kernels.faults == []
 
 

@@ -25,7 +25,7 @@ from ensemblab.data.store import Split
 from ensemblab.data.transforms import Transform
 from ensemblab.models.body import Body
 from ensemblab.training.checkpoint import Checkpoints
-from ensemblab.training.optimizer import OPTIMIZERS
+from ensemblab.training.optimizer import Optimizer
 from ensemblab.training.schedules import scheduled
 from jobs import changed, job_of, trainer_of
 from tape import Tapes
@@ -62,8 +62,8 @@ def test_updates_equal_torchs_with_timms_groups_and_clipping(name, body_lr):
     torch.manual_seed(0)
     ours = nn.Sequential(nn.Linear(5, 4, bias=False), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 3))
     theirs = copy.deepcopy(ours)
-    recipe = Recipe(momentum=0.8, weight_decay=0.3, decay_all=False, clip_norm=0.5, body_lr=body_lr)
-    optimizer = OPTIMIZERS[name](ours, recipe, ours[:3].parameters())
+    recipe = Recipe(optimizer=name, momentum=0.8, weight_decay=0.3, decay_all=False, clip_norm=0.5, body_lr=body_lr)
+    optimizer = Optimizer(ours, recipe, ours[:3].parameters())
     theirs[:3].requires_grad_(body_lr > 0)
     parts = [(theirs[:3], body_lr), (theirs[3:], 1)]
     groups = [group | {"lr": 0.05 * share} for part, share in parts for group in param_groups_weight_decay(part, 0.3)]

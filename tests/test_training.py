@@ -1,5 +1,4 @@
 import copy
-import dataclasses
 
 import numpy as np
 import pytest
@@ -14,7 +13,6 @@ from ensemblab.errors import UserError
 from ensemblab.runs.folder import read_run, weights_file
 from ensemblab.runs.planned import read_planned
 from ensemblab.training import optimizer
-from ensemblab.training.device import set_up
 from ensemblab.training.randomness import generator
 from jobs import changed, job_of, prepared, train, trainer_of
 from studies import edit_params
@@ -168,24 +166,6 @@ def test_a_non_finite_loss_names_the_step(copied):
         train(study, plan, changed(job_of(plan, "ine"), recipe__lr=1e6, settings__strength=1e6))
 
 
-def test_compiling_happens_once_whatever_the_rate_and_the_last_batch(trained, tmp_path, monkeypatch):
-    study, plan = trained
-    graphs, real_compile = [], torch.compile
-
-    def backend(graph, _inputs):
-        graphs.append(graph)
-        return graph
-
-    monkeypatch.setattr(
-        torch, "compile", lambda function, dynamic: real_compile(function, backend=backend, dynamic=dynamic)
-    )
-    for method in ("sgd", "ine", "ste_dropconnect"):
-        graphs.clear()
-        runtime = dataclasses.replace(set_up("float32"), compiled=True)
-        assert list(trainer_of(study, job_of(plan, method), tmp_path, runtime).epochs())
-        assert len(graphs) == 1, method
-
-
 @pytest.mark.parametrize(("arch", "size"), [("resnet101", 32), ("inception_v3", 80)])
 def test_the_papers_backbones_take_a_real_training_step(trained, tmp_path, arch, size):
     study, plan = trained
@@ -195,7 +175,7 @@ def test_the_papers_backbones_take_a_real_training_step(trained, tmp_path, arch,
     before = first.detach().clone()
     loss, _ = trainer.method.loss(*next(trainer.method.bench.feeds["train"].shuffled(generator(0, "test"))))
     loss.backward()
-    trainer.optimizer.step(0.01)
+    trainer.optimizer.update(0.01)
     assert loss.isfinite()
     assert not torch.equal(first, before)
 

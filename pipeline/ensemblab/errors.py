@@ -49,6 +49,11 @@ def explain(error: BaseException) -> str | None:
         return DISK_FULL
     if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
         return OUT_OF_MEMORY
+    if found := re.match(r"(.+?) does not have a deterministic implementation", str(error)):
+        return (
+            f"`deterministic: true` cannot be met on this GPU: torch has no deterministic form of {found[1]}. "
+            "Set `deterministic: false`, use a network without that operation, or set ENSEMBLAB_DEVICE=cpu."
+        )
     return str(error) if isinstance(error, OSError) else None
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ensemblab.cli import deploy, parallel, studies, tracking
+from ensemblab.cli import deploy, doctor, parallel, studies, tracking
 from ensemblab.cli.own_code import defer_to_study, version
 from ensemblab.errors import TRACEBACK, plain_errors
 from ensemblab.threads import wait_politely
@@ -16,6 +16,7 @@ app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_mar
 app.command()(studies.init)
 app.command()(studies.check)
 app.command()(studies.upgrade)
+app.command()(doctor.doctor)
 app.command()(parallel.run)
 app.command()(parallel.train)
 app.command()(parallel.sweep)

@@ -13,7 +13,7 @@ from ensemblab.errors import UserError
 from ensemblab.study import Study
 
 PACKAGE = Path(__file__).resolve().parent.parent
-ALWAYS_INSTALLED = (None, "init", "predict", "upgrade")
+ALWAYS_INSTALLED = (None, "doctor", "init", "predict", "upgrade")
 START = """
 import sys
 sys.path.insert(0, sys.argv.pop(1))

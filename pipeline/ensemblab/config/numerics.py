@@ -24,7 +24,7 @@ LOOP = (
     "data.folds.read_fold",
     "training.device.set_up",
     "training.loop.Trainer",
-    "training.workbench.Workbench",
+    "training.context.JobContext",
     "tuning.data.without_test",
 )
 

@@ -36,6 +36,7 @@ class DataSpec(Settings):
     intensity: Intensity = None
     unfamiliar: list[str] = Field(default_factory=list)
     evaluation_only: bool = False
+    test_curves: bool = False
 
     @property
     def stages(self) -> list[str]:

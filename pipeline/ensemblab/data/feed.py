@@ -75,6 +75,11 @@ class Feed:
             self.buffer[: len(images)].copy_(images)  # this waits for the step before, so the host cannot run away
             yield len(images)
 
+    def load(self, chosen: Tensor) -> None:
+        """As `fill` does, for one batch out of turn."""
+        if not self.resident:
+            self.buffer[: len(chosen)].copy_(self.images[chosen.cpu()])
+
     def batch(self, draws: Tensor) -> tuple[Tensor, Tensor]:
         """The augmented images and labels of these columns of an epoch's draws, which are on the device."""
         chosen, top, left, flip = draws[:4]

@@ -20,9 +20,9 @@ from ensemblab.models.members import pool
 from ensemblab.models.surgery import shape_as_folded
 from ensemblab.runs.files import file_digest
 from ensemblab.sources.images import load_image
+from ensemblab.training.context import JobContext
 from ensemblab.training.device import Runtime
-from ensemblab.training.shelf import Shelf
-from ensemblab.training.workbench import Workbench
+from ensemblab.training.weights import WeightStore
 
 
 class Part(BaseModel, frozen=True):
@@ -124,7 +124,9 @@ def _rebuild(description: Description, part: Part, folder: Path, networks: Path,
     job = part.job.model_copy(update={"network": part.job.network.model_copy(update={"weights": None})})
     data = blank_data(description.preprocessing, description.classes)
     with torch.random.fork_rng([]):
-        bench = Workbench(job, data, Runtime(torch.device("cpu"), "float32"), Shelf(folder, part.files), networks)
+        bench = JobContext(
+            job, data, Runtime(torch.device("cpu"), "float32"), WeightStore(folder, part.files), networks
+        )
         predictor = method_class(job, methods)(bench).predictor(list(part.files))
     return predictor.to(memory_format=torch.contiguous_format)
 
@@ -134,4 +136,4 @@ def _plain(description: Description, index: int, folder: Path, networks: Path) -
     network = build_network(description.network, len(description.classes), shape.channels, shape.size, networks)
     if description.folded_heads[index]:
         shape_as_folded(network)
-    return Shelf(folder, {"final": description.weights[index]}).load("final", network)
+    return WeightStore(folder, {"final": description.weights[index]}).load("final", network)

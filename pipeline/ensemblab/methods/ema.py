@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from ensemblab.config.settings import Share
 from ensemblab.runs.record import Row
+from ensemblab.training.context import JobContext
 from ensemblab.training.method import Delivery, Method
 from ensemblab.training.metrics import scores
-from ensemblab.training.workbench import Workbench
 
 
 class Ema(Method):
@@ -20,7 +20,7 @@ class Ema(Method):
     class Settings(Method.Settings):
         decay: Share = 0.999
 
-    def __init__(self, bench: Workbench) -> None:
+    def __init__(self, bench: JobContext) -> None:
         super().__init__(bench)
         self.state["average"] = self.average = copy.deepcopy(self.model)
 

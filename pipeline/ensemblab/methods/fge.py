@@ -13,10 +13,10 @@ from ensemblab.config.settings import Positive
 from ensemblab.config.specs import Job
 from ensemblab.models.members import Members
 from ensemblab.runs.record import Row
+from ensemblab.training.context import JobContext
 from ensemblab.training.method import Delivery, Fault, Method
 from ensemblab.training.metrics import accuracy, scores
 from ensemblab.training.schedules import triangle
-from ensemblab.training.workbench import Workbench
 
 
 class Fge(Method):
@@ -38,7 +38,7 @@ class Fge(Method):
         if (epochs := job.recipe.epochs) < settings.cycle // 2:
             yield "cycle", f"{job.model} on {job.dataset} has {epochs} epochs after its teacher, less than half a cycle"
 
-    def __init__(self, bench: Workbench) -> None:
+    def __init__(self, bench: JobContext) -> None:
         super().__init__(bench)
         cycle = self.settings.cycle
         # A member is taken at the lowest rate, which an even cycle reaches at the end of an epoch.

@@ -15,9 +15,9 @@ from ensemblab.methods.objectives import ine_loss
 from ensemblab.models.members import Members
 from ensemblab.models.surgery import split_classifier
 from ensemblab.runs.record import Row
+from ensemblab.training.context import JobContext
 from ensemblab.training.method import Delivery, Fault, Method
 from ensemblab.training.metrics import accuracy, kl_between_students, kl_teacher_student, scores
-from ensemblab.training.workbench import Workbench
 
 
 class Ine(Method):
@@ -45,7 +45,7 @@ class Ine(Method):
         if network and settings.head_init == "teacher" and not network.linear_classifier:
             yield "head_init", f"`teacher` needs a classifier of one linear layer, and {job.network.arch}'s has three"
 
-    def __init__(self, bench: Workbench) -> None:
+    def __init__(self, bench: JobContext) -> None:
         super().__init__(bench)
         names = {"objective", "noise", "strength", "reduction", "temperature", "mix", "scale"}
         self.loss_settings = self.settings.model_dump(include=names)

@@ -7,8 +7,8 @@ from ensemblab.methods.ine import Ine
 from ensemblab.methods.transfer import L2Sp, StartingPoint
 from ensemblab.models.heads import SplitHeads
 from ensemblab.models.surgery import classifier_name
+from ensemblab.training.context import JobContext
 from ensemblab.training.method import Delivery
-from ensemblab.training.workbench import Workbench
 
 MAPPED_IMAGES = 6
 
@@ -24,7 +24,7 @@ class IneL2Sp(Ine):
     class Settings(Ine.Settings, L2Sp.Settings):
         pass
 
-    def __init__(self, bench: Workbench) -> None:
+    def __init__(self, bench: JobContext) -> None:
         super().__init__(bench)
         self.heads, *self.others = splits = [part for part in self.model.modules() if isinstance(part, SplitHeads)]
         self.penalty = StartingPoint(self.model, nn.ModuleList(splits), self.settings)

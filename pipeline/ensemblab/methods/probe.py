@@ -18,10 +18,10 @@ from ensemblab.data.transforms import Transform
 from ensemblab.errors import UserError
 from ensemblab.models.classifier import output_layers
 from ensemblab.runs.record import Row
+from ensemblab.training.context import JobContext
 from ensemblab.training.method import Fault, Method
 from ensemblab.training.metrics import scores
 from ensemblab.training.randomness import generator
-from ensemblab.training.workbench import Workbench
 
 STRENGTHS = (10.0, 1.0, 1e-1, 1e-2, 1e-3, 1e-4)  # λ in CE + (λ/2) ‖W‖², for centred features of mean variance 1
 
@@ -43,7 +43,7 @@ class Probe(Method):
         if job.epochs != range(1, 2):
             yield "", "a probe is one pass over the model's own weights, so it takes no `epochs` and no teacher"
 
-    def __init__(self, bench: Workbench) -> None:
+    def __init__(self, bench: JobContext) -> None:
         super().__init__(bench)
         device, name = bench.runtime.device, output_layers(self.model)[0]
         centred = Centred(bench.preprocessing)

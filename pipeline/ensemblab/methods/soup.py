@@ -11,10 +11,10 @@ from ensemblab.config.specs import Job
 from ensemblab.errors import UserError
 from ensemblab.methods.stretches import Stretches
 from ensemblab.runs.record import Row
+from ensemblab.training.context import JobContext
 from ensemblab.training.method import Delivery, Fault
 from ensemblab.training.metrics import accuracy, scores
 from ensemblab.training.optimizer import Optimizer
-from ensemblab.training.workbench import Workbench
 
 
 class Soup(Stretches):
@@ -30,7 +30,7 @@ class Soup(Stretches):
         if settings.greedy and not validated:
             yield "greedy", f"needs validation images, and datasets.{job.dataset}.validation is 0"
 
-    def __init__(self, bench: Workbench) -> None:
+    def __init__(self, bench: JobContext) -> None:
         super().__init__(bench)
         if self.settings.greedy and bench.heldout != "val":
             raise UserError(f"A greedy soup needs validation images, and {bench.job.dataset} has none.")

@@ -17,9 +17,9 @@ from ensemblab.models.classifier import dense_layers
 from ensemblab.models.ste import Noise, STELinear
 from ensemblab.models.surgery import hidden_layers, replace_dropout, use_ste
 from ensemblab.runs.record import Row
+from ensemblab.training.context import JobContext
 from ensemblab.training.method import Delivery, Fault, Method
 from ensemblab.training.schedules import inverse_time
-from ensemblab.training.workbench import Workbench
 
 
 class Dense(Method):
@@ -44,7 +44,7 @@ class Dense(Method):
         if settings.restore_best and not validated:
             yield "restore_best", f"needs validation images, and datasets.{job.dataset}.validation is 0"
 
-    def __init__(self, bench: Workbench) -> None:
+    def __init__(self, bench: JobContext) -> None:
         super().__init__(bench)
         if self.settings.restore_best and bench.heldout != "val":
             raise UserError(f"restore_best needs validation images, and {bench.job.dataset} has none.")

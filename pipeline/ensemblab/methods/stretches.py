@@ -8,10 +8,10 @@ from pydantic import Field
 from ensemblab.errors import warn
 from ensemblab.models.members import pool
 from ensemblab.runs.record import Row
+from ensemblab.training.context import JobContext
 from ensemblab.training.method import Delivery, Method
 from ensemblab.training.metrics import accuracy, scores
 from ensemblab.training.optimizer import Optimizer
-from ensemblab.training.workbench import Workbench
 
 
 class Stretches(Method):
@@ -23,7 +23,7 @@ class Stretches(Method):
     class Settings(Method.Settings):
         members: Annotated[int, Field(ge=2, le=256)] = 4
 
-    def __init__(self, bench: Workbench) -> None:
+    def __init__(self, bench: JobContext) -> None:
         super().__init__(bench)
         count = min(self.settings.members, self.steps)
         self.edges = [self.steps * k // count for k in range(count + 1)]

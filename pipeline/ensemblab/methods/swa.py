@@ -11,9 +11,9 @@ from ensemblab.config.search import Range
 from ensemblab.config.settings import Epochs, Positive
 from ensemblab.config.specs import Job
 from ensemblab.runs.record import Row
+from ensemblab.training.context import JobContext
 from ensemblab.training.method import Delivery, Fault, Method
 from ensemblab.training.metrics import scores
-from ensemblab.training.workbench import Workbench
 
 
 class Swa(Method):
@@ -36,7 +36,7 @@ class Swa(Method):
         if settings.start != "auto" and settings.start > job.epochs[-1]:
             yield "start", f"epoch {settings.start} is after the last of {job.model} on {job.dataset}, {job.epochs[-1]}"
 
-    def __init__(self, bench: Workbench) -> None:
+    def __init__(self, bench: JobContext) -> None:
         super().__init__(bench)
         epochs, start = bench.job.epochs, self.settings.start
         self.start: int = epochs[len(epochs) // 2] if start == "auto" else start

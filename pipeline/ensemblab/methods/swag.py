@@ -13,9 +13,9 @@ from ensemblab.config.search import Range
 from ensemblab.config.settings import Weight
 from ensemblab.methods.swa import Swa
 from ensemblab.runs.record import Row
+from ensemblab.training.context import JobContext
 from ensemblab.training.method import Delivery
 from ensemblab.training.randomness import generator
-from ensemblab.training.workbench import Workbench
 
 
 class Swag(Swa):
@@ -32,7 +32,7 @@ class Swag(Swa):
         scale: Weight = 0.5
         samples: Annotated[int, Field(ge=2, le=256)] = 30
 
-    def __init__(self, bench: Workbench) -> None:
+    def __init__(self, bench: JobContext) -> None:
         super().__init__(bench)
         self.squares = torch.zeros_like(_flat(self.model))
         self.state.register_buffer("squares", self.squares)

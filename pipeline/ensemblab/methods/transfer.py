@@ -7,8 +7,8 @@ from ensemblab.config.search import Range
 from ensemblab.config.settings import Weight
 from ensemblab.methods.swa import Swa
 from ensemblab.models.classifier import classifier_names
+from ensemblab.training.context import JobContext
 from ensemblab.training.method import Method
-from ensemblab.training.workbench import Workbench
 
 
 class StartingPoint:
@@ -51,7 +51,7 @@ class L2Sp(L2):
         sp_body: Weight = 0.01
         sp_head: Weight = 0.01
 
-    def __init__(self, bench: Workbench) -> None:
+    def __init__(self, bench: JobContext) -> None:
         super().__init__(bench)
         head = nn.ModuleList(map(self.model.get_submodule, classifier_names(self.model)))
         self.penalty = StartingPoint(self.model, head, self.settings)

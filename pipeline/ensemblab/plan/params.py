@@ -39,6 +39,7 @@ class Splitting(Labelled):
 
 class Dataset(Splitting):
     source: str
+    test_curves: bool = False
 
 
 class OwnDataset(Splitting):

@@ -10,6 +10,8 @@ from ensemblab.data.preprocessing import Preprocessing
 FORMAT = 2
 
 Status = Literal["running", "finished", "diverged", "failed", "killed"]
+SplitName = Literal["train", "val", "test"]
+UsedPrecision = Literal["float32", "bf16", "fp16"]
 Row = dict[str, float]  # one epoch's metrics, `epoch` among them
 
 
@@ -22,10 +24,10 @@ class Inputs(BaseModel, frozen=True):
 
 
 class Environment(BaseModel, frozen=True):
-    """`precision` is what training used, never "auto"."""
+    """`precision` is the one that training began in, never "auto"."""
 
     device: str
-    precision: Literal["float32", "bf16"]
+    precision: UsedPrecision
     threads: int
     versions: dict[str, str]
     git_commit: str | None = None
@@ -41,7 +43,7 @@ class Outcome(BaseModel, frozen=True):
     A diverged run has no metrics, weights or networks.
 
     `flops_training` is the job's own too, with its teacher's forward passes, and `flops_inference` is for one image.
-    Runs of format 1 have neither.
+    Runs of format 1 have neither. `peak_memory` is the most bytes that torch held on a CUDA device.
     """
 
     finished: float
@@ -55,6 +57,7 @@ class Outcome(BaseModel, frozen=True):
     selected_epoch: int | None = None
     flops_training: int | None = None
     flops_inference: int | None = None
+    peak_memory: int | None = None
 
 
 class Divergence(BaseModel, frozen=True):
@@ -79,7 +82,7 @@ class Record(BaseModel, frozen=True):
     data: DataSpec
     classes: list[str]
     preprocessing: Preprocessing
-    heldout: Literal["val", "test"]
+    heldout: SplitName
     inputs: Inputs
     teacher_uid: str | None = None
     environment: Environment

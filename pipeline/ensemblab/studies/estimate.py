@@ -17,10 +17,10 @@ from ensemblab.data.store import Data, DataInfo, Split
 from ensemblab.methods import method_class
 from ensemblab.plan.dry_run import outline
 from ensemblab.study import Study
+from ensemblab.training.context import JobContext
 from ensemblab.training.device import Runtime, set_up
 from ensemblab.training.loop import Trainer
-from ensemblab.training.shelf import Shelf
-from ensemblab.training.workbench import Workbench
+from ensemblab.training.weights import WeightStore
 
 ENOUGH = 0.5  # seconds of steps to time for each kind of job
 
@@ -54,7 +54,7 @@ class Stopwatch:
 
 def estimate_seconds(study: Study, plan: Plan, jobs: Iterable[Job]) -> dict[str, float]:
     """By job name, without its start-up."""
-    outlines, stopwatch = {spec.name: _outline(study, spec) for spec in plan.datasets}, Stopwatch(study)
+    outlines, stopwatch = {spec.name: outline_of(study, spec) for spec in plan.datasets}, Stopwatch(study)
     timed = ((job, *stopwatch.seconds(job, outlines[job.dataset])) for job in jobs)
     return {job.name: job.recipe.epochs * epoch + scoring for job, epoch, scoring in timed}
 
@@ -89,7 +89,7 @@ def random_data(shape: tuple[int, int, int], classes: int, count: int) -> Data:
 def untrained(job: Job, data: Data, runtime: Runtime, scratch: Path, networks: Path) -> Trainer:
     """The job's real trainer, with random weights in place of a teacher's or a download."""
     job = job.model_copy(update={"network": job.network.model_copy(update={"weights": None})})
-    return Trainer(method_class(job, networks.parent)(Workbench(job, data, runtime, Shelf(scratch), networks)))
+    return Trainer(method_class(job, networks.parent)(JobContext(job, data, runtime, WeightStore(scratch), networks)))
 
 
 def _seconds_an_image(study: Study, job: Job, outline: Outline) -> tuple[float, float, int]:
@@ -110,17 +110,15 @@ def _seconds_an_image(study: Study, job: Job, outline: Outline) -> tuple[float, 
 
         for work in (first_epoch, lambda: trainer.method.bench.heldout_logits(trainer.method.model)):
             work()
-            runtime.wait()
-            started, rounds = time.perf_counter(), 0
-            while time.perf_counter() - started < ENOUGH:
+            started, rounds = trainer.clock(), 0
+            while trainer.clock() - started < ENOUGH:
                 work()
-                runtime.wait()
                 rounds += 1
-            speeds.append((time.perf_counter() - started) / rounds / len(data.train))
+            speeds.append((trainer.clock() - started) / rounds / len(data.train))
     return speeds[0], speeds[1], trainer.method.batchnorm_passes()
 
 
-def _outline(study: Study, spec: DataSpec) -> Outline:
+def outline_of(study: Study, spec: DataSpec) -> Outline:
     """Roughly, without preparing it."""
     shape, classes, images = outline(study, spec)
     counts = (images * share for share in (1 - spec.validation, spec.validation, spec.test))

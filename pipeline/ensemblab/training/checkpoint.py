@@ -12,7 +12,7 @@ from torch import Tensor
 from ensemblab.errors import warn
 from ensemblab.runs.files import atomic
 from ensemblab.training.loop import Trainer
-from ensemblab.training.shelf import on_cpu
+from ensemblab.training.weights import on_cpu
 
 AT_RISK = 60.0  # seconds of work that a kill may cost, unless one epoch is longer
 WORK_PER_SAVE = 100  # within that, saving takes at most a hundredth of the time
@@ -22,7 +22,7 @@ class Checkpoints:
     """A checkpoint is a safetensors payload and its CRC. The one before it is kept, in case it is damaged."""
 
     def __init__(self, folder: Path, trainer: Trainer) -> None:
-        self.trainer, self.shelf = trainer, trainer.method.bench.shelf
+        self.trainer, self.weights = trainer, trainer.method.bench.shelf
         self.latest, self.previous = folder / "checkpoint", folder / "checkpoint.previous"
         self.saved_at = self.asked_at = time.monotonic()
         self.cost = 0.0
@@ -39,8 +39,9 @@ class Checkpoints:
         return due
 
     def save(self) -> None:
-        notes = json.dumps({"history": self.trainer.history, "shelf": self.shelf.digests}).encode()
-        tensors = {"notes": torch.frombuffer(bytearray(notes), dtype=torch.uint8)}
+        compiled = self.trainer.executor.compiled_epochs
+        notes = json.dumps({"history": self.trainer.history, "shelf": self.weights.digests, "compiled": compiled})
+        tensors = {"notes": torch.frombuffer(bytearray(notes.encode()), dtype=torch.uint8)}
         tensors |= {f"method/{key}": value for key, value in self.trainer.method.state.state_dict().items()}
         tensors |= {f"optimizer/{key}": value for key, value in self.trainer.optimizer.state_dict().items()}
         payload = save(on_cpu(tensors))
@@ -60,21 +61,18 @@ class Checkpoints:
                 path.unlink()
         return False
 
-    def discard(self) -> None:
-        for path in (self.previous, self.latest):
-            path.unlink(missing_ok=True)
-
     def _load(self, content: bytes) -> bool:
         payload, crc = content[:-4], content[-4:]
         if not payload or zlib.crc32(payload).to_bytes(4) != crc:
             return False
         tensors = load(payload)
         notes = json.loads(tensors["notes"].numpy().tobytes())
-        if not self.shelf.holds(notes["shelf"]):
+        if not self.weights.holds(notes["shelf"]):
             return False
         self.trainer.method.state.load_state_dict(_under("method/", tensors))
         self.trainer.optimizer.load_state_dict(_under("optimizer/", tensors))
-        self.trainer.history, self.shelf.digests = notes["history"], notes["shelf"]
+        self.trainer.history, self.weights.digests = notes["history"], notes["shelf"]
+        self.trainer.executor.resume(len(notes["history"]), notes.get("compiled", 0))
         return True
 
 

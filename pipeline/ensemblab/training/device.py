@@ -4,12 +4,12 @@ import ctypes
 import os
 import platform
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 
 from ensemblab.config.settings import Precision
 from ensemblab.errors import UserError, warn
+from ensemblab.runs.record import UsedPrecision
 from ensemblab.training.gpus import unusable_gpu
 
 
@@ -18,12 +18,13 @@ class Runtime:
     """`compiled` is None where a job that is captured decides for itself."""
 
     device: torch.device
-    precision: Literal["float32", "bf16"]
+    precision: UsedPrecision
     compiled: bool | None = False
 
     def autocast(self, cached: bool = True) -> torch.autocast:
-        kind = "cuda" if self.device.type == "cuda" else "cpu"
-        return torch.autocast(kind, torch.bfloat16, self.precision == "bf16", cache_enabled=cached)
+        kind = "cpu" if self.device.type == "meta" else self.device.type
+        dtype = torch.float16 if self.precision == "fp16" else torch.bfloat16
+        return torch.autocast(kind, dtype, self.precision != "float32", cache_enabled=cached)
 
     @property
     def captures(self) -> bool:
@@ -31,33 +32,58 @@ class Runtime:
 
     @property
     def name(self) -> str:
-        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else f"{platform.machine()} CPU"
-        return name + ", compiled" * bool(self.compiled)
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        return "Apple GPU" if self.device.type == "mps" else f"{platform.machine()} CPU"
 
     @property
     def room(self) -> int:
         """The bytes that one split may keep on the device. A CPU's "resident" split is a memory map too."""
         return torch.cuda.mem_get_info(self.device)[0] // 5 if self.device.type == "cuda" else 1 << 30
 
+    @property
+    def peak_memory(self) -> int | None:
+        """The most bytes that torch has held on a CUDA device since `set_up`."""
+        return torch.cuda.max_memory_reserved(self.device) if self.device.type == "cuda" else None
+
     def wait(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+        if self.device.type in ("cuda", "mps"):
+            torch.accelerator.synchronize()
+
+    def empty_cache(self) -> None:
+        if self.device.type in ("cuda", "mps"):
+            torch.get_device_module(self.device).empty_cache()
 
 
-def set_up(precision: Precision = "auto", deterministic: bool = False) -> Runtime:
+def set_up(precision: Precision = "auto", deterministic: bool = False, begun_in: UsedPrecision | None = None) -> Runtime:
+    """A resumed job keeps the precision that it was `begun_in` only on CUDA, where every precision is sound."""
     device = find_device()
     if device.type == "cuda":
+        precision = begun_in or precision
         torch.cuda.set_device(device)
+        torch.cuda.reset_peak_memory_stats(device)
         torch.backends.cudnn.allow_tf32 = False  # float32 means float32, in saved logits above all
         torch.backends.cudnn.benchmark = _switch("ENSEMBLAB_AUTOTUNE") is not False and not deterministic
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.use_deterministic_algorithms(True)
-    else:
+    if device.type == "cpu":
         _keep_freed_memory()
-    if precision == "auto":
-        precision = "bf16" if has_native_bf16(device) else "float32"
-    return Runtime(device, precision, compiled=_switch("ENSEMBLAB_COMPILE"))
+    elif deterministic != torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(deterministic)
+    return Runtime(device, _precision(precision, device), device.type != "mps" and _switch("ENSEMBLAB_COMPILE"))
+
+
+def _precision(asked: Precision, device: torch.device) -> UsedPrecision:
+    best: UsedPrecision = "float32"
+    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+        best = "bf16"
+    elif device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0):  # the first with tensor cores
+        best = "fp16"
+    if asked == "bf16" and device.type == "cpu":
+        warn("On a CPU, torch computes some convolutions wrongly in bf16, and emulates it slowly where it is missing.")
+    elif asked == "bf16" and best != "bf16":
+        warn(f"This GPU may have to emulate bf16, which is slow. `precision: auto` would use {best}.")
+    return best if asked == "auto" else asked
 
 
 def _switch(variable: str) -> bool | None:
@@ -66,23 +92,12 @@ def _switch(variable: str) -> bool | None:
     return value == "1" if value else None
 
 
-def has_native_bf16(device: torch.device) -> bool:
-    """Emulated bf16 is slower than float32."""
-    if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
-
-
 def _keep_freed_memory() -> None:
     """glibc returns each large tensor's memory to the kernel, and the next step faults every page in again."""
-    trim_threshold, mmap_max = -1, -4  # from malloc.h
-    tune_malloc(trim_threshold, 2**31 - 1)
-    tune_malloc(mmap_max, 0)
-
-
-def tune_malloc(option: int, value: int) -> None:
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(option, value)
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 def find_device() -> torch.device:
@@ -90,8 +105,12 @@ def find_device() -> torch.device:
     kind, _, index = asked.partition(":")
     if asked == "cpu":
         return torch.device("cpu")
+    if asked in ("auto", "mps") and torch.backends.mps.is_available():
+        return torch.device("mps")
+    if asked == "mps":
+        raise UserError("ENSEMBLAB_DEVICE is `mps`, but torch sees no Apple GPU.")
     if kind not in ("auto", "cuda") or not (index or "0").isdecimal():
-        raise UserError(f"ENSEMBLAB_DEVICE is `{asked}`; it takes auto, cpu, cuda or cuda:N.")
+        raise UserError(f"ENSEMBLAB_DEVICE is `{asked}`; it takes auto, cpu, mps, cuda or cuda:N.")
     number, count = int(index or 0), torch.cuda.device_count() if torch.cuda.is_available() else 0
     fault = unusable_gpu(number) if number < count or not count else None
     if asked == "auto" and not count:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ensemblab.errors import warn
-from ensemblab.training.rehearsal import no_trace
+from ensemblab.training.snapshot import Snapshot
 from ensemblab.training.step import Step
-from ensemblab.training.watcher import Watcher
 
 aten = torch.ops.aten
 _ON_CPU = {
@@ -19,12 +19,16 @@ _ON_CPU = {
 }
 
 
-class Counter(Watcher):
+class Counter(TorchDispatchMode):
     """FlopCounterMode imports the compiler. It also misses attention on a CPU, and counts a grouped convolution's
     weight gradient once for each group.
     """
 
     total = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the mode itself would import the compiler
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, operation = func(*args, **(kwargs or {})), func.overloadpacket
@@ -58,15 +62,19 @@ def count_flops(step: Step, networks: list[str]) -> dict[str, Any]:
         return {}
 
 
+def step_flops(step: Step) -> int:
+    """Of a step that is undone. A teacher's forward passes are part of it."""
+    with Snapshot(step), Counter() as counter:  # type: ignore[no-untyped-call]
+        step.method.model.train()
+        step.method.steps_done.zero_()
+        step(step.seek(0))
+    return int(counter.total)
+
+
 def training_flops(step: Step) -> int:
-    """Of all the job's steps, from one that is undone. A teacher's forward passes are part of a step."""
     method, sizes = step.method, step.feed.sizes
-    with no_trace(step), Counter() as counter:  # type: ignore[no-untyped-call]
-        step.full_batch_loss = method.loss  # never the compiled one
-        method.model.train()
-        method.steps_done.zero_()
-        step.rehearse(sizes[0])
-    total = int(counter.total) * sum(sizes) * method.recipe.epochs // sizes[0]
+    step.full_batch_loss = method.loss  # never the compiled one
+    total = step_flops(step) * sum(sizes) * method.recipe.epochs // sizes[0]
     if method.batchnorm_passes() and any(isinstance(m, _BatchNorm) for m in method.model.modules()):
         total += method.batchnorm_passes() * sum(sizes) * inference_flops(method.model, next(step.feed.in_order(2)))
     return total

@@ -1,50 +1,42 @@
 """Capture a step as CUDA graphs. These are the only calls of training that a CPU cannot make."""
 
 import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable
 
 import torch
 
 from ensemblab.training.step import Step
 
-WARM_UP = 2  # eager steps before a capture, so that cuDNN, cuBLAS and the compiler have made their choices
+Replays = dict[int, Callable[[], None]]  # by batch size
 
 
-class CudaGraphs:
-    """A job's own stream and random state: graphs that shared a generator's state would race for its offset."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.stream = torch.cuda.Stream()
-        self.default = torch.cuda.default_generators[device.index or 0]
-        self.noise = self.default.clone_state()
-
-    def capture(self, step: Step) -> dict[int, Callable[[], None]]:
-        """A replay for each batch size. The caller undoes what the warm-up trained."""
-        gc.collect()  # freeing one graph while another is being captured is an error
-        replays: dict[int, Callable[[], None]] = {}
-        shared, stream = self.default.graphsafe_get_state(), torch.cuda.current_stream()
-        self.default.graphsafe_set_state(self.noise)
-        torch.cuda.synchronize()
-        try:
-            for size in sorted(set(step.feed.sizes)):
-                with torch.cuda.stream(self.stream):
-                    for _ in range(WARM_UP):
-                        step.rehearse(size)
-                graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, stream=self.stream):
+def capture_cuda_graphs(step: Step) -> Replays:
+    """The caller undoes what the warm-up trains. The graphs never run at once, so they share one memory pool."""
+    gc.collect()  # freeing one graph while another is being captured is an error
+    graphs = {size: torch.cuda.CUDAGraph() for size in sorted(set(step.feed.sizes), reverse=True)}
+    stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+    noise = torch.cuda.default_generators[step.runtime.device.index or 0]
+    spare = noise.clone_state()
+    torch.cuda.synchronize()
+    try:
+        with torch.cuda.stream(stream), warnings.catch_warnings(action="ignore"):  # the debug mode is "a prototype"
+            # In the first round cuDNN, cuBLAS and the compiler make their choices. The second finds a step that waits
+            # for the device, which would fail halfway through its capture.
+            for mode in ("default", "error"):
+                torch.cuda.set_sync_debug_mode(mode)
+                for size in graphs:
+                    step.cursor.zero_()
                     step(size)
-                replays[size] = graph.replay
-        finally:
-            self.default.graphsafe_set_state(shared)
-            torch.cuda.set_stream(stream)  # a capture that fails leaves its own stream current
-        return replays
-
-    @contextmanager
-    def epoch(self, seed: int) -> Iterator[None]:
-        """Replays go in this block, after all that was queued before it and before all that follows."""
-        self.noise.manual_seed(seed)
+            torch.cuda.set_sync_debug_mode("default")
+            for size, graph in graphs.items():
+                step.cursor.zero_()
+                with torch.cuda.graph(graph, pool, stream):
+                    step(size)
+    except RuntimeError:
+        noise.graphsafe_set_state(spare)  # a failed capture can leave the generator unfit for eager steps
+        raise
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
         torch.cuda.synchronize()
-        with torch.cuda.stream(self.stream):
-            yield
-        torch.cuda.synchronize()
+    return {size: graph.replay for size, graph in graphs.items()}

@@ -24,16 +24,16 @@ from ensemblab.runs.record import Divergence, Inputs, Outcome, Progress, Record,
 from ensemblab.study import Study
 from ensemblab.training import provenance
 from ensemblab.training.checkpoint import Checkpoints
+from ensemblab.training.context import JobContext
 from ensemblab.training.device import Runtime, set_up
 from ensemblab.training.flops import count_flops
 from ensemblab.training.loop import Trainer
 from ensemblab.training.method import Method, count_parameters
-from ensemblab.training.shelf import Shelf
-from ensemblab.training.workbench import Workbench
+from ensemblab.training.weights import WeightStore
 from ensemblab.tuning.data import without_test
 
 
-def run_job(study: Study, job: Job, data_spec: DataSpec, make_method: Callable[[Workbench], Method]) -> Record:
+def run_job(study: Study, job: Job, data_spec: DataSpec, make_method: Callable[[JobContext], Method]) -> Record:
     """Raises Diverged once a run folder that says so is written."""
     teacher = read_run(study.run(job.teacher.run)).record if job.teacher else None
     if teacher and teacher.divergence:
@@ -46,7 +46,7 @@ def run_job(study: Study, job: Job, data_spec: DataSpec, make_method: Callable[[
     return record
 
 
-def _attempt(study: Study, job: Job, data_spec: DataSpec, make_method: Callable[[Workbench], Method]) -> Record:
+def _attempt(study: Study, job: Job, data_spec: DataSpec, make_method: Callable[[JobContext], Method]) -> Record:
     data = read_fold(study.data(job.dataset), fold_of(job.model))
     if job.trial_name:
         study.state.mkdir(exist_ok=True)
@@ -54,22 +54,21 @@ def _attempt(study: Study, job: Job, data_spec: DataSpec, make_method: Callable[
     inputs = provenance.inputs(study, job, data.info)
     work = work_folder(study, job, inputs)
     earlier = _earlier_attempt(work)
-    # A resumed job keeps its precision, even on hardware that would have chosen the other.
-    runtime = set_up(earlier.environment.precision if earlier else job.precision, job.deterministic)
-    bench = Workbench(job, data, runtime, Shelf(work), study.networks, provenance.teacher_weights(study, job))
+    runtime = set_up(job.precision, job.deterministic, earlier.environment.precision if earlier else None)
+    test_curves = earlier.heldout == "test" if earlier else data_spec.test_curves
+    teacher = provenance.teacher_weights(study, job)
+    bench = JobContext(job, data, runtime, WeightStore(work), study.networks, teacher, test_curves)
     _announce(job, bench.runtime)
     if network_hash(job.network, study.networks) != job.network_hash:  # or it would be stored under the old key
         raise UserError(f"{job.name}: networks/ has changed since the plan was made. Run the same command again.")
     trainer = Trainer(make_method(bench))
     checkpoints = Checkpoints(work, trainer)
-    if earlier and earlier.environment.precision != bench.runtime.precision:  # its bf16 cannot be trusted
-        checkpoints.discard()
-        earlier = None
     had_checkpoint = checkpoints.latest.exists() or checkpoints.previous.exists()
     if checkpoints.restore():
         print(f"{job.name}: resuming after epoch {trainer.history[-1]['epoch']}", flush=True)
     elif had_checkpoint:
         earlier = None  # its published epochs are lost, so this is a new run
+    begun_in = earlier.environment.precision if earlier and trainer.history else runtime.precision
     record = Record(
         uid=earlier.uid if earlier else uuid.uuid4().hex,
         started=earlier.started if earlier else time.time(),
@@ -81,7 +80,7 @@ def _attempt(study: Study, job: Job, data_spec: DataSpec, make_method: Callable[
         heldout=bench.heldout,
         inputs=inputs,
         teacher_uid=read_run(study.run(job.teacher.run)).record.uid if job.teacher else None,
-        environment=provenance.environment(study, bench.runtime),
+        environment=provenance.environment(study, runtime, begun_in),
     )
     with atomic(work / "attempt.json") as path:
         path.write_bytes(record.model_dump_json().encode())
@@ -175,9 +174,11 @@ def _finish(study: Study, record: Record, trainer: Trainer) -> Record:
         weights=bench.shelf.digests if kept else {},
         metrics=metrics,
         selected_epoch=delivery.selected_epoch,
+        peak_memory=bench.runtime.peak_memory,
         **count_flops(trainer.step, delivery.networks),
     )
-    record = record.model_copy(update={"status": "finished", "outcome": outcome})
+    environment = record.environment.model_copy(update={"device": trainer.device_name})
+    record = record.model_copy(update={"status": "finished", "outcome": outcome, "environment": environment})
     weights = {name: bench.shelf.path(name) for name in outcome.weights}
     write_run(study.run(record.job.name), record, trainer.history, arrays, weights)
     split, accuracy = ("validation", "val_accuracy") if record.job.trial_name else ("test", "test_accuracy")

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from ensemblab.errors import Diverged
 from ensemblab.runs.record import Row
+from ensemblab.training.executor import Executor
+from ensemblab.training.graphs import Replays
 from ensemblab.training.method import Method
-from ensemblab.training.optimizer import OPTIMIZERS
-from ensemblab.training.pace import Graphs, Pace
+from ensemblab.training.optimizer import LossScale, Optimizer
 from ensemblab.training.randomness import generator, reseed
 from ensemblab.training.step import Step
 
@@ -19,27 +20,23 @@ from ensemblab.training.step import Step
 class Trainer:
     """`history`, the method's state and the optimiser's are all that a restart needs."""
 
-    def __init__(
-        self, method: Method, on_step: Callable[[], None] = lambda: None, graphs: Graphs | None = None
-    ) -> None:
-        self.method, self.on_step = method, on_step
+    def __init__(self, method: Method, capture: Callable[[Step], Replays] | None = None) -> None:
+        self.method = method
         self.job, self.runtime = method.bench.job, method.bench.runtime
         body = method.bench.body.within(method.model) if method.bench.body else []
-        self.optimizer = OPTIMIZERS[self.job.recipe.optimizer](method.model, self.job.recipe, body)
+        scaling = LossScale(self.runtime.device) if self.runtime.precision == "fp16" else None
+        self.optimizer = Optimizer(method.model, self.job.recipe, body, scaling)
         self.step = Step(method, self.optimizer)
-        self.pace = Pace(self.step, graphs)
+        self.executor = Executor(self.step, capture)
         self.history: list[Row] = []
 
     def epochs(self) -> Iterator[Row]:
         """Train the epochs that are left, pausing after each with its row of the history."""
         for epoch in self.job.epochs[len(self.history) :]:
-            self.method.model.train()
-            self.pace.prepare()  # capturing and compiling are start-up, and so off the clock
-            started = time.perf_counter()
+            started = self.clock()
             losses, correct = self.train_epoch(epoch)
             self.method.end_epoch(epoch)
-            self.runtime.wait()
-            seconds = time.perf_counter() - started + (self.history[-1]["seconds"] if self.history else 0)
+            seconds = self.clock() - started + (self.history[-1]["seconds"] if self.history else 0)
 
             first_step = self.optimizer.steps - len(losses)
             if not losses.isfinite().all():
@@ -57,23 +54,37 @@ class Trainer:
                 raise self._diverged(epoch, self.optimizer.steps)
             self.history.append(row)
             yield row
-        self.pace.release()
+        self.executor.release()
+
+    @property
+    def device_name(self) -> str:
+        """For the run's record, with whether its epochs were compiled."""
+        compiled = self.executor.compiled_epochs
+        how = "compiled" if compiled == len(self.history) else "partly compiled"
+        return f"{self.runtime.name}, {how}" if compiled else self.runtime.name
+
+    def clock(self) -> float:
+        """Seconds, without those of compiling, capturing and their checks. It waits for the device."""
+        self.runtime.wait()
+        return time.perf_counter() - self.executor.seconds
+
+    def load_epoch(self, epoch: int) -> Tensor:
+        """Returns its draws."""
+        self.method.model.train()
+        draws = self.step.feed.draw(generator(self.job.seed, "batches", epoch))
+        draws[0] = self.method.arrange_images(draws[0])
+        self.step.load(draws, self.optimizer.steps)
+        self.executor.prepare()  # last, since the hooks above may have changed what the step reads
+        reseed(self.job.seed, "noise", epoch)
+        return draws
 
     def train_epoch(self, epoch: int) -> tuple[Tensor, Tensor]:
         """Each step's loss and the count of right answers, both on the device."""
-        step, seed = self.step, self.job.seed
-        self.method.model.train()
-        draws = step.feed.draw(generator(seed, "batches", epoch))
-        draws[0] = self.method.arrange_images(draws[0])
-        step.load(draws, self.optimizer.steps)
-        self.pace.prepare()  # last, since the hooks above may have changed what the step reads
-        with self.pace.epoch(reseed(seed, "noise", epoch)) as take_step:
-            for size in step.feed.fill(draws):
-                take_step(size)
-                self.optimizer.steps += 1
-                self.method.between_steps(self.optimizer.steps, self.optimizer)
-                self.on_step()
-        return step.losses.clone(), step.correct.clone()
+        for size in self.step.feed.fill(self.load_epoch(epoch)):
+            self.executor(size)
+            self.optimizer.steps += 1
+            self.method.between_steps(self.optimizer.steps, self.optimizer)
+        return self.step.losses.clone(), self.step.correct.clone()
 
     def _diverged(self, epoch: int, step: int) -> Diverged:
         return Diverged(

@@ -16,17 +16,17 @@ from ensemblab.config.specs import Job
 from ensemblab.models.members import Members, pool
 from ensemblab.models.surgery import fold
 from ensemblab.runs.record import Row
+from ensemblab.training.context import JobContext
 from ensemblab.training.metrics import scores
 from ensemblab.training.optimizer import Optimizer
 from ensemblab.training.schedules import scheduled
-from ensemblab.training.workbench import Workbench
 
 Fault = tuple[str, str]  # a setting's name, or "" for the whole arm, and what is wrong
 
 
 @dataclass
 class Delivery:
-    """`networks` names the weights on the shelf that predict. `arrays` go into the run's logits file."""
+    """`networks` names the saved weights that predict. `arrays` go into the run's logits file."""
 
     networks: list[str]
     parameters: int
@@ -56,7 +56,7 @@ class Method:
     class Settings(config.Settings):
         pass
 
-    def __init__(self, bench: Workbench, model: nn.Module | None = None) -> None:
+    def __init__(self, bench: JobContext, model: nn.Module | None = None) -> None:
         self.bench, self.recipe, self.classes = bench, bench.job.recipe, len(bench.data.info.classes)
         self.settings: Any = self.Settings.model_validate(bench.job.settings, strict=False)
         self.pretrained = bool(bench.job.network.weights or bench.job.teacher)
@@ -107,7 +107,7 @@ class Method:
         """Work that is part of training, and so on its clock."""
 
     def evaluate(self, epoch: int) -> Row:
-        """The epoch's held-out metrics. The clock is stopped, so weights are put on the shelf here too."""
+        """The epoch's held-out metrics. The clock is stopped, so weights are saved here too."""
         return scores("heldout", pool(self.bench.heldout_logits(self.model)), self.bench.heldout_labels)
 
     def batchnorm_passes(self) -> int:
@@ -118,7 +118,7 @@ class Method:
         return self.deliver(self.model)
 
     def predictor(self, names: list[str]) -> nn.Module:
-        """What predicts with these weights from the shelf, for the run's scores and again for its export.
+        """What predicts with these saved weights, for the run's scores and again for its export.
 
         It returns (batch, classes) logits, or (members, batch, classes) ones whose probabilities are averaged.
         """
@@ -139,9 +139,15 @@ class Method:
             names, count_parameters(predictor), {name: pool(each) for name, each in logits.items()} | members
         )
 
-    def can_be_captured(self) -> bool:
+    def why_not_capturable(self) -> str | None:
         """A subclass does not inherit the declaration, since it may add Python that a graph would leave out."""
-        return bool(vars(type(self)).get("capturable", type(self).__module__.startswith("ensemblab.")))
+        kind, built_in = type(self), type(self).__module__.startswith("ensemblab.")
+        if not vars(kind).get("capturable", built_in):
+            return f"{kind.__name__} does not declare `capturable = True`"
+        # By name, or each method's revision would take in all of Method, even what it replaces.
+        if not built_in and kind.between_steps.__qualname__ != "Method.between_steps":
+            return "its `between_steps` could change what a graph would freeze. `end_step` is replayed with the step"
+        return None
 
     @classmethod
     def surgery(cls, job: Job, classes: int) -> Callable[[nn.Module], nn.Module]:

@@ -1,10 +1,10 @@
-"""The recipes' optimisers. Each is torch's own fused update, through its functional form: making a
-torch.optim.Optimizer imports the compiler, which takes longer than many of a small study's jobs train.
+"""SGD and AdamW, by torch's own fused updates in their functional form. Making a torch.optim.Optimizer imports the
+compiler, which takes longer than many of a small study's jobs train.
 """
 
-from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,97 +14,81 @@ from torch.optim.sgd import sgd
 from ensemblab.config.settings import Recipe
 
 
-class Optimizer(ABC):
+class LossScale:
+    """Dynamic loss scaling for fp16, by GradScaler's kernels. It is all tensors, so a graph can replay it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.scale = torch.full((), 2.0**14, device=device)
+        self.finite_steps = torch.zeros((), dtype=torch.int32, device=device)
+
+    def unscale(self, gradients: list[Tensor]) -> Tensor:
+        """Returns 1 if the step must be skipped. That halves the scale, and 2,000 steps without a skip double it."""
+        overflow = torch.zeros_like(self.scale)
+        torch._amp_foreach_non_finite_check_and_unscale_(gradients, overflow, self.scale.reciprocal())
+        overflow *= self.scale > 2**-8  # no scale helps such a run, so let it diverge rather than skip every step
+        torch._amp_update_scale_(self.scale, self.finite_steps, overflow, 2.0, 0.5, 2000)
+        return overflow
+
+
+class Optimizer:
     """`body` are the parameters that learn at the recipe's `body_lr` times the rate. At 0 they are frozen."""
 
-    def __init__(self, model: nn.Module, recipe: Recipe, body: Iterable[Tensor] = ()) -> None:
+    def __init__(
+        self, model: nn.Module, recipe: Recipe, body: Iterable[Tensor] = (), scaling: LossScale | None = None
+    ) -> None:
+        self.scaling = scaling
         self.recipe, self.steps, shares = recipe, 0, dict.fromkeys(body, recipe.body_lr)
         for parameter in shares if recipe.body_lr == 0 else ():
             parameter.requires_grad_(False)
         named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        self.parameters = list(named.values())
+        self.parameters: list[Tensor] = list(named.values())
+        adaptive = self.parameters if recipe.optimizer == "adamw" else []
         self.velocities = [torch.zeros_like(parameter) for parameter in self.parameters]
-        self.buffers = list(self.velocities)  # all that it keeps between steps, and zero at the start
+        self.squares = [torch.zeros_like(parameter) for parameter in adaptive]
+        self.counts = [parameter.new_zeros((), dtype=torch.float32) for parameter in adaptive]
+        self.buffers = self.velocities + self.squares + self.counts
         self.groups: dict[tuple[float, float], list[int]] = defaultdict(list)  # by share of the rate, and decay
         for index, (name, parameter) in enumerate(named.items()):
             decays = recipe.decay_all or (parameter.ndim > 1 and not name.endswith("bias"))
             self.groups[shares.get(parameter, 1.0), recipe.weight_decay * decays].append(index)
 
-    def step(self, lr: float) -> None:
-        self.update(lr)
-        self.steps += 1
+    def backward(self, loss: Tensor) -> None:
+        (loss * self.scaling.scale if self.scaling else loss).backward()
 
     @torch.no_grad()
     def update(self, lr: Tensor | float) -> None:
         """Apply the gradients, and clear them. A graph can replay this, so whoever takes the step counts it."""
+        skipped = self.scaling and self.scaling.unscale([p.grad for p in self.parameters if p.grad is not None])
         if self.recipe.clip_norm:
             nn.utils.clip_grad_norm_(self.parameters, self.recipe.clip_norm)
         for (share, decay), group in self.groups.items():
             if used := {i: gradient for i in group if (gradient := self.parameters[i].grad) is not None}:
-                self._apply(list(used), list(used.values()), lr if share == 1 else lr * share, decay)
+                self._apply(used, lr=lr if share == 1 else lr * share, weight_decay=decay, found_inf=skipped)
         for parameter in self.parameters:
             parameter.grad = None
+
+    def _apply(self, gradients: dict[int, Tensor], **options: Any) -> None:
+        def used(tensors: list[Tensor]) -> list[Any]:
+            return [tensors[index] for index in gradients]
+
+        lists, momentum = (used(self.parameters), list(gradients.values()), used(self.velocities)), self.recipe.momentum
+        options |= {"fused": True, "maximize": False}
+        if self.recipe.optimizer == "sgd":
+            sgd(*lists, momentum=momentum, nesterov=self.recipe.nesterov and momentum > 0, dampening=0.0, **options)
+        else:
+            options |= {"beta1": momentum, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "capturable": True}
+            adamw(*lists, used(self.squares), [], used(self.counts), **options)
 
     def reset(self) -> None:
         """Forget every gradient so far, as a new optimiser would. `steps` goes on counting the job's."""
         for buffer in self.buffers:
             buffer.zero_()
 
-    @abstractmethod
-    def _apply(self, used: list[int], gradients: list[Tensor], lr: Tensor | float, decay: float) -> None: ...
-
     def state_dict(self) -> dict[str, Tensor]:
-        return {"steps": torch.tensor(self.steps), **{str(i): buffer for i, buffer in enumerate(self.buffers)}}
+        buffers = {str(index): buffer for index, buffer in enumerate(self.buffers)}
+        return {"steps": torch.tensor(self.steps), **buffers, **(vars(self.scaling) if self.scaling else {})}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        for name, tensor in self.state_dict().items():
+            tensor.copy_(state[name])
         self.steps = int(state["steps"])
-        for index, buffer in enumerate(self.buffers):
-            buffer.copy_(state[str(index)])
-
-
-class FusedSgd(Optimizer):
-    def _apply(self, used: list[int], gradients: list[Tensor], lr: Tensor | float, decay: float) -> None:
-        sgd(
-            [self.parameters[i] for i in used],
-            gradients,
-            [self.velocities[i] for i in used],
-            fused=True,
-            lr=lr,
-            momentum=self.recipe.momentum,
-            nesterov=self.recipe.nesterov and self.recipe.momentum > 0,
-            weight_decay=decay,
-            dampening=0.0,
-            maximize=False,
-        )
-
-
-class FusedAdamW(Optimizer):
-    """The recipe's `momentum` is β₁."""
-
-    def __init__(self, model: nn.Module, recipe: Recipe, body: Iterable[Tensor] = ()) -> None:
-        super().__init__(model, recipe, body)
-        self.squares = [torch.zeros_like(parameter) for parameter in self.parameters]
-        self.counts = [parameter.new_zeros((), dtype=torch.float32) for parameter in self.parameters]
-        self.buffers += self.squares + self.counts
-
-    def _apply(self, used: list[int], gradients: list[Tensor], lr: Tensor | float, decay: float) -> None:
-        adamw(
-            [self.parameters[i] for i in used],
-            gradients,
-            [self.velocities[i] for i in used],
-            [self.squares[i] for i in used],
-            [],
-            [self.counts[i] for i in used],
-            fused=True,
-            capturable=True,
-            lr=lr,
-            beta1=self.recipe.momentum,
-            beta2=0.999,
-            eps=1e-8,
-            weight_decay=decay,
-            amsgrad=False,
-            maximize=False,
-        )
-
-
-OPTIMIZERS: dict[str, type[Optimizer]] = {"sgd": FusedSgd, "adamw": FusedAdamW}

@@ -15,7 +15,7 @@ from ensemblab.data.store import DataInfo
 from ensemblab.errors import UserError
 from ensemblab.runs.files import file_digest
 from ensemblab.runs.folder import read_run, weights_file
-from ensemblab.runs.record import Environment, Inputs
+from ensemblab.runs.record import Environment, Inputs, UsedPrecision
 from ensemblab.study import Study
 from ensemblab.training.device import Runtime
 
@@ -33,11 +33,11 @@ def inputs(study: Study, job: Job, data: DataInfo) -> Inputs:
     return Inputs(data=data.fingerprint, teacher=teacher, code=source_digest())
 
 
-def environment(study: Study, runtime: Runtime) -> Environment:
+def environment(study: Study, runtime: Runtime, begun_in: UsedPrecision) -> Environment:
     versions = {"ensemblab": __version__, "python": platform.python_version(), "numpy": np.__version__}
     return Environment(
         device=runtime.name,
-        precision=runtime.precision,
+        precision=begun_in,
         threads=torch.get_num_threads(),
         versions={**versions, "torch": str(torch.__version__)},
         git_commit=os.environ.get("DVC_EXP_BASELINE_REV") or _git_commit(study.home),

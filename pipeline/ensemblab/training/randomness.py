@@ -13,6 +13,6 @@ def generator(seed: int, purpose: str, epoch: int = 0) -> torch.Generator:
     return torch.Generator().manual_seed(_derive(seed, purpose, epoch))
 
 
-def reseed(seed: int, purpose: str, epoch: int = 0) -> int:
-    """Seed the global generators, which initialisation and all noise draw from, and return their seed."""
-    return torch.manual_seed(_derive(seed, purpose, epoch)).initial_seed()
+def reseed(seed: int, purpose: str, epoch: int = 0) -> None:
+    """Seed the global generators, which initialisation and all noise draw from."""
+    torch.manual_seed(_derive(seed, purpose, epoch))

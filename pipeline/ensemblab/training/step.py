@@ -22,7 +22,7 @@ class Step:
         self.feed, self.runtime = method.bench.feeds["train"], method.bench.runtime
         self.full_batch_loss: Loss = method.loss
         device = self.runtime.device
-        self.draws = self.feed.draw(torch.Generator()).to(device)  # for rehearsals: crops of no size would give NaN
+        self.draws = self.feed.draw(torch.Generator()).to(device)  # not zeros: crops of no size would give NaN
         self.rates, self.losses = (torch.zeros(len(self.feed), device=device) for _ in range(2))
         self.cursor = torch.zeros(1, dtype=torch.int64, device=device)
         self.correct = torch.zeros((), dtype=torch.int64, device=device)
@@ -32,8 +32,8 @@ class Step:
         self.draws.copy_(draws)
         self.rates.copy_(torch.tensor([self.method.rate(first + step) for step in range(len(self.feed))]))
         self.method.steps_done.fill_(first)
-        self.cursor.zero_()
-        self.correct.zero_()
+        for counter in (self.cursor, self.losses, self.correct):
+            counter.zero_()
 
     def __call__(self, size: int) -> None:
         full = self.method.recipe.batch_size
@@ -41,7 +41,7 @@ class Step:
         images, labels = self.feed.batch(self.draws.index_select(1, at))
         with self.runtime.autocast(cached=False):  # a graph would go on using the first step's cast weights
             loss, logits = (self.full_batch_loss if size == full else self.method.loss)(images, labels)
-        loss.backward()
+        self.optimizer.backward(loss)
         with torch.no_grad():
             self.optimizer.update(self.rates.index_select(0, self.cursor)[0])
             self.method.steps_done += 1
@@ -50,7 +50,8 @@ class Step:
             self.correct += (logits.argmax(-1) == (labels if labels.ndim == 1 else labels.argmax(-1))).sum()
             self.cursor += 1
 
-    def rehearse(self, size: int) -> None:
-        """A step on the epoch's first batch, for a caller who will undo it."""
-        self.cursor.zero_()
-        self(size)
+    def seek(self, index: int) -> int:
+        """Make the epoch's step `index` the next one, for a caller who will undo it. Returns its batch size."""
+        self.cursor.fill_(index)
+        self.feed.load(self.draws[0].split(self.feed.sizes)[index])
+        return self.feed.sizes[index]

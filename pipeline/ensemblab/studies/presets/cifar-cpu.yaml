@@ -6,7 +6,7 @@ title: In-Network Ensemble on CIFAR-10, on a CPU
 seeds: [1, 2, 3]
 trial: false              # true caps epochs and images, to try the wiring
 skip: []
-precision: auto           # auto, float32 or bf16
+precision: auto           # auto, float32, bf16 or fp16
 deterministic: false
 tuning: {trials: 0, share: 0.5}  # trials for each arm, and their share of the budget
 

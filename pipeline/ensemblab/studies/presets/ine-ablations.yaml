@@ -11,12 +11,12 @@ title: In-Network Ensemble ablations
 seeds: [1, 2, 3, 4, 5]
 trial: false              # true caps epochs and images, to try the wiring
 skip: [fge, ine_plus_plus]
-precision: auto           # auto, float32 or bf16
+precision: auto           # auto, float32, bf16 or fp16
 deterministic: false
 tuning: {trials: 0, share: 0.25}  # trials for each arm, and their share of the budget
 
 datasets:
-  cifar100: {source: cifar100, validation: 0}
+  cifar100: {source: cifar100, validation: 0, test_curves: true}  # as in the paper, the curves follow the test set
 own_datasets: {}
 
 models:

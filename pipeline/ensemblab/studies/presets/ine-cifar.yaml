@@ -7,13 +7,13 @@ title: In-Network Ensemble on CIFAR
 seeds: [1, 2, 3, 4, 5]
 trial: false              # true caps epochs and images, to try the wiring
 skip: []
-precision: auto           # auto, float32 or bf16
+precision: auto           # auto, float32, bf16 or fp16
 deterministic: false
 tuning: {trials: 0, share: 0.25}  # trials for each arm, and their share of the budget
 
 datasets:                 # the paper trains on all 50,000 images, so only tuning's trials hold any out
-  cifar100: {source: cifar100, validation: 0}
-  cifar10: {source: cifar10, validation: 0}
+  cifar100: {source: cifar100, validation: 0, test_curves: true}  # as in the paper, the curves follow the test set
+  cifar10: {source: cifar10, validation: 0, test_curves: true}
 own_datasets: {}
 
 models:

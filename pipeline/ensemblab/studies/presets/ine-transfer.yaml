@@ -9,7 +9,7 @@ title: In-Network Ensemble in transfer learning
 seeds: [1, 2, 3, 4, 5]
 trial: false              # true caps epochs and images, to try the wiring
 skip: []
-precision: auto           # auto, float32 or bf16
+precision: auto           # auto, float32, bf16 or fp16
 deterministic: false
 tuning: {trials: 0, share: 0.25}  # trials for each arm, and their share of the budget
 
@@ -17,7 +17,7 @@ datasets:                 # training uses the `train` split alone; the first thr
   dtd: {source: dtd, size: 320, validation: 0}
   aircraft: {source: aircraft, size: 320, validation: 0}
   flowers102: {source: flowers102, size: 320, validation: 0}
-  cars: {source: cars, size: 320, validation: 0}
+  cars: {source: cars, size: 320, validation: 0, test_curves: true}  # its curves follow the test set
 own_datasets: {}
 
 models:

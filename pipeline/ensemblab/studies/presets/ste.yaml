@@ -8,7 +8,7 @@ title: Stochastically trained ensemble layers
 seeds: [1, 2, 3, 4, 5]
 trial: false              # true caps epochs and images, to try the wiring
 skip: []
-precision: auto           # auto, float32 or bf16
+precision: auto           # auto, float32, bf16 or fp16
 deterministic: false
 tuning: {trials: 0, share: 0.25}  # trials for each arm, and their share of the budget
 

@@ -1,9 +1,8 @@
 """What a method works with: its job, the data on the device, and the network to start from."""
 
 import copy
-from dataclasses import replace
+import re
 from pathlib import Path
-from typing import Literal
 
 import torch
 from safetensors.torch import load_file
@@ -16,35 +15,52 @@ from ensemblab.config.specs import Job
 from ensemblab.data.augmentation import Augmentation
 from ensemblab.data.feed import Feed
 from ensemblab.data.preprocessing import Preprocessing
-from ensemblab.data.store import SPLITS, Data
+from ensemblab.data.store import SPLITS, Data, Split
 from ensemblab.data.transforms import Transform
-from ensemblab.errors import UserError, explain, warn
+from ensemblab.errors import UserError, explain
 from ensemblab.models.body import Body
 from ensemblab.models.build import build_network
-from ensemblab.training.convolutions import wrong_in_bf16
+from ensemblab.runs.record import SplitName
 from ensemblab.training.device import Runtime
 from ensemblab.training.randomness import generator, reseed
-from ensemblab.training.shelf import Shelf
+from ensemblab.training.weights import WeightStore
+
+SAMPLE = 1000  # the training images that the curves follow, where there are no validation images
+# The values in one activation of an evaluation batch: 512 MiB in float32, and far below where 32-bit indices overflow.
+LARGEST_ACTIVATION = 2**27
+# How torch, cuDNN and cuBLAS refuse a batch that is too large.
+TOO_LARGE = re.compile(
+    "out of memory|can't allocate memory|ALLOC_FAILED|unable to find an engine|32.?bit.?index|INT_MAX"
+    "|CUDNN_STATUS_(NOT_SUPPORTED|INTERNAL_ERROR)|invalid configuration argument",
+    re.IGNORECASE,
+)
 
 
-class Workbench:
+class JobContext:
     """`network` has the seed's initial weights, or the teacher's where `teacher` names a weights file.
 
-    `heldout` is the split that the curves follow. It is the test split only where there is no validation
-    split, and then nothing is chosen by it. `runtime` is the given one, but in float32 if bf16 would go wrong.
+    `heldout` is the split that the curves follow: validation images, or else a sample of the training images.
+    With `test_curves` the test images replace that sample. Only validation images may choose anything.
     """
 
     def __init__(
-        self, job: Job, data: Data, runtime: Runtime, shelf: Shelf, networks: Path, teacher: Path | None = None
+        self,
+        job: Job,
+        data: Data,
+        runtime: Runtime,
+        shelf: WeightStore,
+        networks: Path,
+        teacher: Path | None = None,
+        test_curves: bool = False,
     ) -> None:
-        self.job, self.data, self.shelf = job, data, shelf
-        self.heldout: Literal["val", "test"] = "val" if len(data.val) else "test"
+        self.job, self.data, self.runtime, self.shelf = job, data, runtime, shelf
+        self.heldout: SplitName = "val" if len(data.val) else "test" if test_curves else "train"
         self.scored = [split for split in ("val", "test") if data.info.counts[split]]
         self._networks, self._teacher = networks, teacher
         reseed(job.seed, "weights")
         self.preprocessing, network = self._build()
-        self.network = _fastest_layout(network, self.preprocessing, len(data.info.classes), job).to(runtime.device)
-        self.runtime = _sound_runtime(runtime, self.network, self.preprocessing, job)
+        network = _fastest_layout(network, self.preprocessing, len(data.info.classes), job, runtime)
+        self.network = network.to(runtime.device)
         recipe = job.recipe
         self.body = Body(self.network) if recipe.body_lr < 1 else None
         transform = Transform(self.preprocessing, recipe.pad, recipe.flip)
@@ -54,7 +70,14 @@ class Workbench:
             for split in SPLITS
             if data.info.counts[split]
         }
-        self.evaluation_batch = evaluation_batch(job, runtime, self.preprocessing)
+        self._followed = self.feeds[self.heldout]
+        if self.heldout == "train" and len(data.train) > SAMPLE:
+            rows = torch.randperm(len(data.train), generator=generator(0, "curves"))[:SAMPLE].sort().values.numpy()
+            sample = Split(data.train.images[rows], data.train.labels[rows])
+            self._followed = Feed(sample, transform, recipe.batch_size, runtime.device, runtime.room)
+        # A CPU gains nothing from larger batches, and equal bits cannot depend on free memory.
+        self._sizes_batches = runtime.device.type == "cuda" and not job.deterministic
+        self._largest_batch = 4096 if self._sizes_batches else recipe.batch_size
         reseed(job.seed, "method")  # for the layers that the method is about to add
 
     @property
@@ -63,7 +86,7 @@ class Workbench:
 
     @property
     def heldout_labels(self) -> Tensor:
-        return self.feeds[self.heldout].labels
+        return self._followed.labels
 
     def another_network(self, draw: int) -> nn.Module:
         """`network` as it started, on the CPU, but with other values for whatever of it was random."""
@@ -74,11 +97,11 @@ class Workbench:
     def heldout_logits(self, model: nn.Module) -> Tensor:
         """For the curves: float32 values, from a pass at the training precision."""
         with self.runtime.autocast():
-            return self._predict(model, self.heldout)
+            return self._predict(model, self._followed)
 
     def final_logits(self, model: nn.Module, suffix: str = "logits") -> dict[str, Tensor]:
         """For the run folder: each scored split's, computed in float32 throughout."""
-        return {f"{split}_{suffix}": self._predict(model, split).cpu() for split in self.scored}
+        return {f"{split}_{suffix}": self._predict(model, self.feeds[split]).cpu() for split in self.scored}
 
     @torch.no_grad()
     def refresh_batchnorm(self, model: nn.Module, draw: int) -> None:
@@ -88,16 +111,17 @@ class Workbench:
             update_bn(self.feeds["train"].shuffled(generator(self.job.seed, "batchnorm", draw)), model)
 
     @torch.no_grad()
-    def _predict(self, model: nn.Module, split: str) -> Tensor:
+    def _predict(self, model: nn.Module, feed: Feed) -> Tensor:
         model.eval()
+        size = min(self._largest_batch, evaluation_batch(model, feed)) if self._sizes_batches else self._largest_batch
         while True:
             try:
-                batches = self.feeds[split].in_order(self.evaluation_batch)
-                return torch.cat([model(images).float() for images in batches], dim=-2)
-            except torch.OutOfMemoryError:
-                if self.evaluation_batch <= 2:
+                return torch.cat([model(images).float() for images in feed.in_order(size)], dim=-2)
+            except RuntimeError as error:
+                if size <= 2 or not TOO_LARGE.search(str(error)):
                     raise
-                self.evaluation_batch //= 2
+            self.runtime.empty_cache()  # only here, since the error's traceback held the failed batch
+            size = self._largest_batch = max(2, size // 2)
 
     def _build(self) -> tuple[Preprocessing, nn.Module]:
         spec, info, networks, teacher = self.job.network, self.data.info, self._networks, self._teacher
@@ -117,33 +141,30 @@ class Workbench:
         return preprocessing, network
 
 
-def evaluation_batch(job: Job, runtime: Runtime, preprocessing: Preprocessing) -> int:
-    """The size to try first. A CPU gains nothing from a larger one, and equal bits cannot depend on free memory."""
-    if runtime.device.type != "cuda" or job.deterministic:
-        return job.recipe.batch_size
-    height, width = preprocessing.size
-    return max(job.recipe.batch_size, min(4096, 2**25 // (height * width)))  # beyond these, kernels' indices overflow
+def evaluation_batch(model: nn.Module, feed: Feed) -> int:
+    """A power of two, from the largest output of any layer for a few images. So channels and members count."""
+    images = next(feed.in_order(2))
+    sizes = [images.numel()]
+
+    def note(_module: nn.Module, _inputs: object, output: object) -> None:
+        sizes.append(output.numel() if isinstance(output, Tensor) else 0)
+
+    with nn.modules.module.register_module_forward_hook(note):
+        model(images)
+    return 1 << max(2, LARGEST_ACTIVATION * len(images) // max(sizes)).bit_length() - 1
 
 
-def _blank_images(preprocessing: Preprocessing) -> Tensor:
-    return torch.zeros(2, *preprocessing.size, preprocessing.channels).permute(0, 3, 1, 2)
+def _fastest_layout(
+    network: nn.Module, preprocessing: Preprocessing, classes: int, job: Job, runtime: Runtime
+) -> nn.Module:
+    """Channels-last, unless the network cannot take it, as one that calls `.view` on a feature map cannot.
 
-
-def _sound_runtime(runtime: Runtime, network: nn.Module, preprocessing: Preprocessing, job: Job) -> Runtime:
-    if runtime.device.type != "cpu" or runtime.precision != "bf16":
-        return runtime
-    if wrong := wrong_in_bf16(network, _blank_images(preprocessing), job.recipe.batch_size):
-        warn(f"{job.network.arch} trains in float32: on this CPU, torch's bf16 gives wrong numbers for {wrong}.")
-        return replace(runtime, precision="float32")
-    return runtime
-
-
-def _fastest_layout(network: nn.Module, preprocessing: Preprocessing, classes: int, job: Job) -> nn.Module:
-    """Channels-last, unless the network cannot take it, as one that calls `.view` on a feature map cannot."""
-    images = _blank_images(preprocessing)
+    Apple's GPU gets the plain layout, which its kernels are best tested on.
+    """
+    images = torch.zeros(2, *preprocessing.size, preprocessing.channels).permute(0, 3, 1, 2)
     fast = copy.deepcopy(network).to(memory_format=torch.channels_last)
     network.register_forward_pre_hook(lambda _, inputs: inputs[0].clone(memory_format=torch.contiguous_format))
-    for candidate in (fast, network):
+    for candidate in [network] if runtime.device.type == "mps" else [fast, network]:
         try:
             with torch.no_grad():
                 output = candidate.eval()(images)

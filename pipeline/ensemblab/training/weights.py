@@ -17,7 +17,7 @@ def on_cpu(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {key: value.detach().to("cpu", copy=True).contiguous() for key, value in state.items()}
 
 
-class Shelf:
+class WeightStore:
     """Each is written once, beside the checkpoint, which only has to remember its digest."""
 
     def __init__(self, folder: Path, files: Mapping[str, str] | None = None) -> None:

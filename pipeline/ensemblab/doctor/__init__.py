@@ -1,0 +1,1 @@
+"""`ensemblab doctor`: check and time training on this machine."""
