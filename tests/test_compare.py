@@ -219,6 +219,37 @@ def test_a_setting_that_a_users_method_inherits_counts_only_off_its_default(plan
     assert key(default) == key(default.model_copy(update={"settings": {}})) != key(other)
 
 
+@pytest.mark.parametrize(
+    ("entry", "ranges", "searched"),
+    [
+        ({"method": "ine"}, {}, {"strength"}),
+        ({"method": "ine", "objective": "none"}, {"noise": [0.0, 0.1]}, set()),
+        ({"method": "ine", "objective": "kl"}, {"mix": [0.1, 0.9], "reduction": ["sum"]}, {"mix"}),
+        ({"method": "ine", "objective": "none"}, {"objective": ["l2"], "noise": [0.1]}, {"objective", "noise"}),
+        ({"method": "ine_l2sp", "body_lr": 0.0}, {}, {"strength"}),
+        ({"method": "ema"}, {}, {"schedule", "window"}),
+        ({"method": "ema", "decay": 0.9, "schedule": "cosine"}, {}, set()),
+        ({"method": "ema"}, {"decay": [0.5, 0.7]}, {"schedule", "decay"}),
+        ({"method": "batch_ensemble"}, {}, {"deviation"}),
+        ({"method": "batch_ensemble", "spread": 0.1}, {}, {"spread"}),
+        ({"method": "mimo"}, {}, {"members", "rho"}),
+        ({"method": "snapshot"}, {"schedule": ["step"], "warmup": [0.1]}, {"members", "warmup"}),
+        ({"method": "fge"}, {"warmup": [0.1]}, {"lr_min_factor"}),
+        ({"method": "plain", "optimizer": "adamw", "min_area": 0.5}, {"nesterov": [True], "pad": [2]}, set()),
+    ],
+)
+def test_tuning_searches_only_what_has_an_effect(planner, entry, ranges, searched):
+    plan = planner({}, [{"name": "it", "alpha": 0.6} | entry], tuning={"trials": 2, "ranges": {"all": ranges}})
+    assert next(search.space for search in plan.searches if search.arm == "toy/cnn/it").keys() == {"lr", *searched}
+
+
+def test_the_papers_swa_averages_once_an_epoch_and_that_of_compare_more_often(planner):
+    grid, arms = {"datasets": ["toy"], "models": ["lenet"]}, {"often": {"method": "swa"}}
+    plan = planner(arms, [{"name": "ine_plus"}], ine=grid)
+    points = {job.arm or job.method: job.settings["points"] for job in plan.jobs if job.method == "swa"}
+    assert points == {"swa": 1, "swa-teacher4": 1, "often": 30}
+
+
 def test_beside_a_papers_section_an_arm_of_the_same_name_has_its_own_row(planner):
     plan = planner({}, STUDENTS[:1], ine={"datasets": ["toy"], "models": ["cnn"]})
     assert {"ine", "compare-ine", "deep_ensemble", "compare-deep_ensemble"} <= plan.infos.keys()

@@ -61,6 +61,69 @@ def test_ema_is_the_recurrence_over_plain_trainings_weights_and_statistics(start
             assert_close(value, average)
 
 
+def test_ema_with_a_window_weighs_each_step_by_its_age_and_forgets_the_untrained_start(start):
+    plain, ema = states(start("plain"))[1:], start("ema", window=0.4)
+    list(ema.epochs())
+    fading = torch.tensor([math.exp(-age / 6) for age in range(14, -1, -1)])  # 0.4 of 15 steps
+    for name, value in ema.method.average.named_parameters():
+        assert_close(value, torch.stack([state[name] for state in plain], -1) @ fading / fading.sum())
+
+
+@pytest.mark.parametrize(
+    ("points", "steps"), [(1, [9, 12, 15]), (5, [7, 9, 10, 12, 13, 15]), (30, [7, 8, 9, 10, 11, 12, 13, 14, 15])]
+)
+def test_swa_collects_within_epochs_only_to_reach_its_points(start, points, steps):
+    trainer = start("swa", points=points)
+    seen = states(trainer)
+    for name, value in trainer.method.average.module.named_parameters():
+        assert_close(value, torch.stack([seen[step][name] for step in steps]).mean(0))
+
+
+def test_swag_has_its_full_rank_in_a_short_run(start):
+    trainer = start("swag", {"batch_size": 8, "epochs": 5})  # it averages 3 epochs of 9 steps
+    list(trainer.epochs())
+    deviations = torch.stack([weights(trainer.method.predictor([name])) for name in trainer.method.deviations.values()])
+    assert torch.linalg.matrix_rank(deviations.double()) == 20
+
+
+def test_each_snapshot_cycle_opens_with_the_recipes_warm_up(start):
+    warm, cold = (start("snapshot", {"warmup": 0.4}, members=3, warm_cycles=on).method for on in (True, False))
+    assert [warm.rate(step) for step in range(15)] == pytest.approx(3 * [0.05 / 3, 0.1 / 3, 0.05, 0.0375, 0.0125])
+    assert [cold.rate(step) for step in (0, 5, 10)] == pytest.approx(3 * [0.05])
+
+
+@torch.no_grad()
+def test_a_soups_members_differ_in_rate_and_in_augmentation(start):
+    method, seen = start("soup", {"schedule": "constant"}, members=3).method, []
+    assert [method.rate(step) for step in (0, 4, 5, 10)] == pytest.approx([0.025, 0.025, 0.05, 0.1])
+    images, labels = torch.eye(2)[:, :, None, None].repeat(1, 2, 12, 12)[:, :3], torch.tensor([0, 1])
+    method.model.register_forward_pre_hook(lambda _, inputs: seen.append(float(inputs[0][0, 1, 0, 0])))
+    for step in (4, 10, 5):
+        method.steps_done.fill_(step)
+        loss, logits = method.loss(images, labels)
+    assert seen[:2] == [0, 0]
+    assert 0 < (other := seen[2]) < 0.25
+    assert_close(loss, F.cross_entropy(logits, torch.tensor([[1 - other, other, 0], [other, 1 - other, 0]])))
+
+
+@pytest.mark.parametrize(("settings", "mean", "deviation"), [({}, 1, 0.5), ({"spread": 0.25}, 0.5, 0.75**0.5)])
+def test_batch_ensemble_starts_around_one_unless_signs_are_asked_for(start, settings, mean, deviation):
+    model = start("batch_ensemble", members=32, **settings).method.model
+    drawn = torch.cat([layer.r_start.flatten() for layer in model.modules() if isinstance(layer, RankOne)])
+    assert (float(drawn.mean()), float(drawn.std())) == pytest.approx((mean, deviation), abs=0.07)
+
+
+@pytest.mark.parametrize("name", ["mimo", "packed"])
+def test_each_member_gets_the_whole_gradient_of_its_loss(start, name):
+    def gradient(**settings):
+        method = start(name, members=3, **settings).method
+        loss = method.loss(*batch(method))[0]
+        return loss, torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(method.model.parameters()))])
+
+    (loss, whole), (mean, third) = gradient(), gradient(reduction="mean")
+    assert_close((loss, whole), (mean, 3 * third))
+
+
 def test_snapshots_are_one_runs_weights_at_the_ends_of_its_cosine_cycles(start):
     trainer = start("snapshot", members=3)
     seen, method = states(trainer), trainer.method
@@ -74,7 +137,8 @@ def test_snapshots_are_one_runs_weights_at_the_ends_of_its_cosine_cycles(start):
 @pytest.mark.parametrize("recipe", [{}, {"optimizer": "adamw", "lr": 0.003, "warmup": 0.3}])
 @pytest.mark.parametrize("name", ["soup", "split_ensemble"])
 def test_a_later_member_is_a_plain_run_of_its_own_on_the_next_batches(start, name, recipe):
-    whole, alone = start(name, recipe | {"epochs": 4}, members=2), start("plain", recipe | {"epochs": 2})
+    alike = {"variety": 0.0} if name == "soup" else {}
+    whole, alone = start(name, recipe | {"epochs": 4}, members=2, **alike), start("plain", recipe | {"epochs": 2})
     first = weights(alone.method.model)
     if name == "split_ensemble":
         alone.method.model.load_state_dict(alone.method.bench.another_network(1).state_dict())
@@ -128,7 +192,7 @@ def test_a_greedy_soup_goes_from_the_best_and_keeps_what_does_no_harm(start, mon
 
 @pytest.mark.parametrize("rank", [2, 20])
 def test_swags_draws_have_the_mean_and_covariance_of_its_definition(start, rank):
-    trainer, swa = start("swag", start=2, rank=rank), start("swa", start=2)
+    trainer, swa = start("swag", start=2, rank=rank, points=1), start("swa", start=2)
     iterates = np.array([weights(swa.method.model)[::97].double() for _ in swa.epochs()])[1:]
     list(trainer.epochs())
     trainer.method.settings = trainer.method.settings.model_copy(update={"samples": 4000})
@@ -176,7 +240,6 @@ def test_batch_ensemble_is_m_networks_with_explicit_weights(start, repeat):
     network = {"arch": "small-lenet", "args": {}}
     method, plain = start("batch_ensemble", (), network, members=3, repeat=repeat).method, start("plain", (), network)
     layers = {name: layer for name, layer in method.model.named_modules() if isinstance(layer, RankOne)}
-    assert [layer.s_start.abs().unique().tolist() for layer in layers.values()] == [[1]] * 5
     for parameter in method.model.parameters():
         parameter += 0.1 * torch.randn_like(parameter)
     (images, labels), explicit, slow = batch(method), plain.method.model, []

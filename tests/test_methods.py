@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ensemblab.config.search import Range
+from ensemblab.config.settings import Recipe
 from ensemblab.data.store import read_data
 from ensemblab.errors import UserError
 from ensemblab.export.predictor import Description, Part, Predictor
@@ -81,7 +82,8 @@ def test_a_search_has_at_most_two_settings_and_only_values_that_they_take(method
     assert len(method.search) <= 2
     for name, space in method.search.items():
         for value in (space.low, space.high) if isinstance(space, Range) else space:
-            assert getattr(method.Settings.model_validate({name: value}), name) == value
+            schema = Recipe if name in Recipe.model_fields else method.Settings
+            assert getattr(schema.model_validate({name: value}), name) == value
 
 
 @pytest.mark.parametrize(("model", "arm"), PAIRS)

@@ -10,7 +10,8 @@ from ensemblab.config.catalog import ARCHITECTURES
 from ensemblab.errors import UserError
 from ensemblab.models.plain import SlidingPool
 from ensemblab.models.ste import keep_mask
-from ensemblab.models.surgery import classifier_name, classifier_shape, dense_layers, replace_dropout
+from ensemblab.models.classifier import classifier_names, classifier_shape, dense_layers
+from ensemblab.models.surgery import replace_dropout
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +42,7 @@ def test_each_network_is_as_the_catalogue_says(arch, channels, size):
     with torch.device("meta"):
         model = build_model(arch, 7, channels, size)
         assert model(torch.zeros(2, channels, size, size)).shape == (2, 7)
-    classifier = model.get_submodule(classifier_name(model))
+    classifier = model.get_submodule(classifier_names(model)[-1])
     assert classifier_shape(classifier) == (facts.features, 7)
     assert isinstance(classifier, nn.Linear) == facts.linear_classifier
     assert (len(dense_layers(model)) > 1) == facts.hidden_dense

@@ -23,7 +23,7 @@ from ensemblab.data.feed import Feed
 from ensemblab.data.preprocessing import Preprocessing
 from ensemblab.data.store import Split
 from ensemblab.data.transforms import Transform
-from ensemblab.models.body import Body
+from ensemblab.models.classifier import Body
 from ensemblab.training.checkpoint import Checkpoints
 from ensemblab.training.optimizer import Optimizer
 from ensemblab.training.schedules import scheduled

@@ -1,12 +1,16 @@
 """What no change to the code may alter by accident: each method's numbers, and that it learns."""
 
+import json
+
 import numpy as np
 import pytest
 
+from ensemblab.config.keys import key
+from ensemblab.migrate.defaults import migrated_params
 from ensemblab.runs.folder import read_run
-from jobs import TRAINED, every_family, job_of, train_all, with_other_methods
+from jobs import TRAINED, every_family, job_of, train_all, prepared, train, with_other_methods
 from recording import recorded, train_every_method, trajectory
-from studies import REPOSITORY, make_study
+from studies import NO_GRID, REPOSITORY, make_study, tiny_params, write_npz
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +20,26 @@ def runs(tmp_path_factory):
 
 @pytest.mark.parametrize("method", TRAINED)
 def test_a_method_follows_its_recorded_trajectory(runs, method):
-    actual, expected = trajectory(runs[method]), recorded(method)
+    assert_follows(trajectory(runs[method]), recorded(method))
+
+
+def test_an_upgraded_study_keeps_the_keys_and_numbers_of_the_earlier_defaults(tmp_path):
+    arms = dict.fromkeys(["batch_ensemble", "ema", "mimo", "packed", "snapshot", "soup", "swag"])
+    students = [{"name": "again", "method": "swa", "teacher": "ema"}]
+    params = tiny_params(write_npz(tmp_path / "toy.npz"), ine=NO_GRID, precision="float32")
+    params["compare"] = {"datasets": ["toy"], "models": ["cnn"], "arms": arms, "students": students}
+    study = make_study(tmp_path / "study", params)
+    study.pin.write_text(json.dumps(json.loads(study.pin.read_text()) | {"version": "0.2.0"}))
+    study.params.write_text(migrated_params(study)[0])
+    assert migrated_params(study)[1] == []
+    for job in (plan := prepared(study)).jobs:
+        assert json.loads(key(job))["settings"] == {}, job.name
+        if job.arm in arms:
+            train(study, plan, job)
+            assert_follows(trajectory(read_run(study.run(job.name))), recorded(f"0.2/{job.arm}"))
+
+
+def assert_follows(actual, expected):
     assert actual["rates"] == pytest.approx(expected["rates"], rel=1e-9)
     # Another CPU's kernels round differently, by a twentieth of this or less.
     assert actual["losses"] == pytest.approx(expected["losses"], rel=1e-4)

@@ -109,6 +109,8 @@ def check(
     print(f"\n{_size(plan.jobs)}. Stale: {_size(stale)}.")
     if tuning := [*plan.tutors, *(job for search in plan.searches for job in search.expected_trials)]:
         print(f"Tuning adds {_size(tuning)}, and up to two spare trials an arm. Stale: {_size(trials)}.")
+    for arch, licence in plan.licences.items():
+        print(f"The licence of the weights of {arch} is {licence}.")
     if plan.second_look:
         print(f"The second look adds at most {_size(plan.second_jobs)}.")
     if plan.trial:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 TIMM = "timm/"
+HUB = "timm/hf-hub:"
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator
+
+from ensemblab.config.catalog import TIMM
 
 Share = Annotated[float, Field(gt=0, lt=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
@@ -11,6 +13,8 @@ Weight = Annotated[float, Field(ge=0, le=1e6)]
 Epochs = Annotated[int, Field(ge=1, le=100_000)]
 Pixels = Annotated[int, Field(ge=8, le=4096)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Interpolation = Literal["auto", "bilinear", "bicubic"]
+CropShare = Annotated[float, Field(gt=0, le=1)] | Literal["auto"] | None
 Precision = Literal["auto", "float32", "bf16", "fp16"]
 
 
@@ -24,8 +28,21 @@ class Network(Settings):
     arch: str = "small-cnn"
     args: dict[str, JsonValue] = Field(default_factory=dict)
     weights: str | None = None
+    tag: str | None = None
+    digest_in_key: bool = False
     resize: Pixels | None = None
     crop: Pixels | None = None
+    crop_share: CropShare = None
+    interpolation: Interpolation = "bilinear"
+
+    @field_validator("arch")
+    @classmethod
+    def _of_timm(cls, arch: str) -> str:
+        return TIMM + arch if arch.startswith("hf-hub:") else arch
+
+    @property
+    def is_own(self) -> bool:
+        return ":" in self.arch and not self.arch.startswith(TIMM)
 
 
 class Recipe(Settings):

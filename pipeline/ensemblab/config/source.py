@@ -212,7 +212,8 @@ def _is_silent(node: object, owner: str = "") -> bool:
         call = getattr(getattr(node.value, "func", None), "id", None)
         return isinstance(node.value, ast.Constant) or call in SILENT_CALLS
     if isinstance(node, ast.FunctionDef) and owner:
-        return (node.name == "check" and bool(node.decorator_list)) or (owner == "Job" and node.name in JOB_NAMES)
+        for_the_plan = node.name in ("check", "inert") and bool(node.decorator_list)
+        return for_the_plan or (owner == "Job" and node.name in JOB_NAMES)
     if isinstance(node, ast.AnnAssign) and owner in SPECS:  # a field, unless it is private or the class's own
         return not ast.unparse(node.target).startswith("_") and "ClassVar" not in ast.unparse(node.annotation)
     if isinstance(node, (ast.Assign, ast.AnnAssign)) and owner:

@@ -57,6 +57,7 @@ class Job(Settings):
 
     `arm` is its name under `compare`. In the papers' sections that is empty, and `method` names the arm.
     A job of tuning has a `trial_name`. It never sees the test split.
+    `keeps` tells a method that alters layers of starting weights which it would otherwise overwrite or thaw.
     """
 
     method: str
@@ -68,6 +69,7 @@ class Job(Settings):
     seed: int
     network: Network
     network_hash: str | None = None
+    keeps: list[Literal["trained", "frozen"]] = Field(default_factory=list)
     recipe: Recipe
     precision: Precision = "auto"
     deterministic: bool = False
@@ -179,6 +181,7 @@ class Plan(Settings):
     second_look: bool = False
     methods: list[str]
     labels: dict[str, str]
+    licences: dict[str, str] = Field(default_factory=dict)  # of starting weights, by `arch`
     datasets: list[DataSpec]
     jobs: list[Job]
     arms: dict[str, MethodInfo] = Field(default_factory=dict)

@@ -40,7 +40,7 @@ class Augmentation:
         """Stored images to the network's inputs. Mixed images have (batch, classes) probabilities for labels."""
         recipe = self.recipe
         if recipe.min_area < 1:
-            images, rows = resized_crop(images, rows[:4], self.transform.size), rows[4:]
+            images, rows = resized_crop(images, rows[:4], self.transform.size, self.transform.interpolation), rows[4:]
             images = images if crops is None else images.flip(2).where(_each(crops.flip), images)
         else:
             images = self.transform.cut(images, crops)
@@ -64,20 +64,25 @@ def draw_boxes(random: np.random.Generator, count: int, shape: tuple[int, int], 
     return np.concatenate([random.integers(whole - sides + 1), sides])
 
 
-def resized_crop(images: Tensor, boxes: Tensor, size: tuple[int, int]) -> Tensor:
-    """Each (height, width, channels) image's own box, resized bilinearly with antialiasing, as two matrix products."""
+def resized_crop(images: Tensor, boxes: Tensor, size: tuple[int, int], interpolation: str = "bilinear") -> Tensor:
+    """Each (height, width, channels) image's own box, resized with antialiasing, as two matrix products."""
 
     def weights(start: Tensor, length: Tensor, stored: int, wanted: int) -> Tensor:
         source, target = (torch.arange(count, device=images.device) + 0.5 for count in (stored, wanted))
         source, length = source - start[:, None, None], length[:, None, None]
         distance = (source - target[:, None] * length / wanted).abs() / (length / wanted).clamp(min=1)
-        triangle = (1 - distance).clamp(min=0) * ((source > 0) & (source < length))
-        return triangle / triangle.sum(-1, keepdim=True)
+        kernel = (1 - distance).clamp(min=0)
+        if interpolation == "bicubic":  # Keys's kernel with a = −1/2, as in Pillow
+            far = (1 - distance) * (2 - distance).clamp(min=0).square() / 2
+            kernel = torch.where(distance < 1, (1.5 * distance - 2.5) * distance.square() + 1, far)
+        kernel = kernel * ((source > 0) & (source < length))
+        return kernel / kernel.sum(-1, keepdim=True)
 
     down, across = (weights(boxes[axis], boxes[2 + axis], images.shape[1 + axis], size[axis]) for axis in (0, 1))
     with torch.autocast(images.device.type, enabled=False):
         rows = torch.einsum("nyh,nhwc->nywc", down, images.float())
-        return torch.einsum("nxw,nywc->nyxc", across, rows).contiguous()
+        images = torch.einsum("nxw,nywc->nyxc", across, rows).contiguous()
+    return images.clamp(0, 255) if interpolation == "bicubic" else images
 
 
 def jitter(images: Tensor, factors: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ class Transform(nn.Module):
     def __init__(self, preprocessing: Preprocessing, pad: int = 0, flip: bool = False) -> None:
         super().__init__()
         self.stored, self.resized, self.size = preprocessing.shape[:2], preprocessing.resized, preprocessing.size
-        self.pad, self.flip = pad, flip
+        self.pad, self.flip, self.interpolation = pad, flip, preprocessing.interpolation
         self.register_buffer("mean", 255 * torch.tensor(preprocessing.mean), persistent=False)
         self.register_buffer("std", 255 * torch.tensor(preprocessing.std), persistent=False)
 
@@ -46,7 +46,8 @@ class Transform(nn.Module):
         """With `draws`: pad with black, crop and mirror each image. Without: the central crop."""
         if self.resized != self.stored:
             planes = images.permute(0, 3, 1, 2).float()
-            images = F.interpolate(planes, self.resized, mode="bilinear", antialias=True).permute(0, 2, 3, 1)
+            images = F.interpolate(planes, self.resized, mode=self.interpolation, antialias=True).permute(0, 2, 3, 1)
+            images = images.clamp(0, 255) if self.interpolation == "bicubic" else images
         height, width = self.size
         if draws is None:
             top, left = (self.resized[0] - height) // 2, (self.resized[1] - width) // 2

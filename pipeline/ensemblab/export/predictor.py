@@ -48,11 +48,12 @@ class Description(BaseModel, frozen=True):
     parts: list[Part] = []
     sha256: dict[str, str] = {}
     temperature: PositiveFloat | None = None
+    licence: str | None = None  # of the published weights that it started from
 
     @field_serializer("preprocessing")
     def _in_full(self, stated: Preprocessing) -> dict[str, Any]:
         """With what goes without saying in a run's record."""
-        return dict(stated) | {"fit_filter": "bicubic", "resize_filter": "bilinear", "antialias": True}
+        return dict(stated) | {"fit_filter": "bicubic", "resize_filter": stated.interpolation, "antialias": True}
 
 
 class Predictor(nn.Module):

@@ -33,8 +33,9 @@ def export_run(study: Study, name: str, folder: Path, onnx: bool = False) -> Non
         programs.require_onnx()
     name = name.strip("/").removeprefix("runs/")
     members, runs = _members(study, name)
-    description = _describe(name, members, runs)
     job = members[0].job
+    licence = read_plan(study).licences.get(job.network.arch) if job.network.weights else None
+    description = _describe(name, members, runs).model_copy(update={"licence": licence})
     images = torch.tensor(read_fold(study.data(job.dataset), fold_of(job.model)).test.images[:8])
     with drafted(folder, last="model.json") as draft:
         _copy_weights(description, runs, draft)

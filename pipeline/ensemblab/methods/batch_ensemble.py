@@ -1,6 +1,6 @@
 """BatchEnsemble (Wen et al., 2020): member i of each layer has the weights W ⊙ r_i s_iᵀ, with W shared (Eq. 1-5)."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Annotated
 
 import torch
@@ -8,11 +8,11 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from ensemblab.config.search import Range
+from ensemblab.config.settings import Recipe, Weight
 from ensemblab.config.specs import Job
 from ensemblab.models.members import pool
 from ensemblab.runs.record import Row
-from ensemblab.training.method import Fault, Method
-from ensemblab.training.metrics import scores
+from ensemblab.training.method import Count, Faults, Method
 
 
 class RankOne(nn.Module):
@@ -53,31 +53,35 @@ class EveryMember(nn.Module):
         self.network, self.members = network, members
 
     def forward(self, images: Tensor) -> Tensor:
-        return _every_member(self.network, self.members, images)
-
-
-def _every_member(network: nn.Module, members: int, images: Tensor) -> Tensor:
-    logits: Tensor = network(torch.stack([images] * members, dim=1).flatten(0, 1))
-    return torch.unflatten(logits, 0, (-1, members)).transpose(0, 1)
+        logits: Tensor = self.network(torch.stack([images] * self.members, dim=1).flatten(0, 1))
+        return torch.unflatten(logits, 0, (-1, self.members)).transpose(0, 1)
 
 
 class BatchEnsemble(Method):
-    """`spread` is the share of r and s that start at −1, not 1. On trained weights they are N(1, (spread/10)²)."""
+    """r and s start N(1, deviation²), or with `spread` as signs, that share of them negative.
+
+    On trained weights they start normal, with a tenth of either number as their deviation.
+    """
 
     id = "batch_ensemble"
     label = "BatchEnsemble"
     can_teach = False
-    search = {"spread": Range(0.02, 0.5, log=True)}
+    search = {"deviation": Range(0.05, 1.0, log=True), "spread": Range(0.02, 0.5, log=True)}
 
     class Settings(Method.Settings):
-        members: Annotated[int, Field(ge=2, le=256)] = 4
-        spread: Annotated[float, Field(ge=0, le=0.5)] = 0.5
+        members: Count = 4
+        deviation: Weight = 0.5
+        spread: Annotated[float, Field(ge=0, le=0.5)] | None = None
         repeat: bool = False
 
     @classmethod
-    def check(cls, job: Job, settings: Settings, *_: object) -> Iterator[Fault]:
+    def check(cls, job: Job, settings: Settings, *_: object) -> Faults:
         if not settings.repeat and settings.members > (size := job.recipe.batch_size):
             yield "members", f"a batch of {size} cannot be divided among {settings.members}. Set `repeat: true`"
+
+    @classmethod
+    def inert(cls, settings: Settings, recipe: Recipe) -> set[str]:
+        return {"spread" if settings.spread is None else "deviation"}
 
     def build(self, network: nn.Module) -> nn.Module:
         for name, layer in list(network.named_modules()):
@@ -86,20 +90,19 @@ class BatchEnsemble(Method):
         return network
 
     def _start(self, members: int, width: int) -> Tensor:
-        spread: float = self.settings.spread
-        if self.pretrained:
-            return 1 + spread / 10 * torch.randn(members, width)
-        return torch.where(torch.rand(members, width) < spread, -1.0, 1.0)
+        if (spread := self.settings.spread) is not None and not self.pretrained:
+            return torch.where(torch.rand(members, width) < spread, -1.0, 1.0)
+        deviation: float = self.settings.deviation if spread is None else spread
+        return 1 + deviation / (10 if self.pretrained else 1) * torch.randn(members, width)
 
     def loss(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         if not self.settings.repeat:
             return super().loss(images, labels)
-        members = _every_member(self.model, self.settings.members, images).float()
+        members = EveryMember(self.model, self.settings.members)(images).float()
         return torch.stack([self.criterion(logits, labels) for logits in members]).mean(), pool(members)
 
     def evaluate(self, epoch: int) -> Row:
-        members = self.bench.heldout_logits(EveryMember(self.model, self.settings.members))
-        return scores("heldout", pool(members), self.bench.heldout_labels)
+        return self.heldout_scores(EveryMember(self.model, self.settings.members))
 
     def predictor(self, names: list[str]) -> nn.Module:
         return EveryMember(super().predictor(names), self.settings.members)

@@ -1,7 +1,6 @@
 """Fast geometric ensembling (Garipov et al., 2018): p = the mean of the probabilities of one network a cycle."""
 
 import copy
-from collections.abc import Iterator
 from typing import Annotated
 
 import torch
@@ -9,12 +8,11 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from ensemblab.config.search import Range
-from ensemblab.config.settings import Positive
+from ensemblab.config.settings import Positive, Recipe
 from ensemblab.config.specs import Job
 from ensemblab.models.members import Members
 from ensemblab.runs.record import Row
-from ensemblab.training.context import JobContext
-from ensemblab.training.method import Delivery, Fault, Method
+from ensemblab.training.method import Delivery, Faults, Method
 from ensemblab.training.metrics import accuracy, scores
 from ensemblab.training.schedules import triangle
 
@@ -34,16 +32,19 @@ class Fge(Method):
         lr_min_factor: Positive = 1.0  # so that one range suits any recipe
 
     @classmethod
-    def check(cls, job: Job, settings: Settings, *_: object) -> Iterator[Fault]:
+    def check(cls, job: Job, settings: Settings, *_: object) -> Faults:
         if (epochs := job.recipe.epochs) < settings.cycle // 2:
             yield "cycle", f"{job.model} on {job.dataset} has {epochs} epochs after its teacher, less than half a cycle"
 
-    def __init__(self, bench: JobContext) -> None:
-        super().__init__(bench)
+    @classmethod
+    def inert(cls, settings: Settings, recipe: Recipe) -> set[str]:
+        return {"schedule", "warmup"}
+
+    def __post_init__(self) -> None:
         cycle = self.settings.cycle
         # A member is taken at the lowest rate, which an even cycle reaches at the end of an epoch.
-        self.members = {epoch: f"epoch{epoch}" for epoch in bench.job.epochs[cycle // 2 - 1 :: cycle]}
-        self.votes: Tensor = torch.zeros(len(bench.heldout_labels), self.classes, device=bench.runtime.device)
+        self.members = {epoch: f"epoch{epoch}" for epoch in self.bench.job.epochs[cycle // 2 - 1 :: cycle]}
+        self.votes: Tensor = torch.zeros(len(self.bench.heldout_labels), self.classes, device=self.bench.runtime.device)
         self.state.register_buffer("votes", self.votes)
 
     def rate(self, step: int) -> float:

@@ -1,6 +1,5 @@
 """In-Network Ensemble (Li et al., 2021): split a teacher's classifier into M heads, and fine-tune on Eq. 5-7."""
 
-from collections.abc import Iterator
 from typing import Annotated, Literal
 
 import torch
@@ -9,15 +8,17 @@ from torch import Tensor, nn
 
 from ensemblab.config.catalog import Architecture
 from ensemblab.config.search import Range
-from ensemblab.config.settings import Positive, Weight
+from ensemblab.config.settings import Positive, Recipe, Weight
 from ensemblab.config.specs import Job
 from ensemblab.methods.objectives import ine_loss
 from ensemblab.models.members import Members
 from ensemblab.models.surgery import split_classifier
 from ensemblab.runs.record import Row
-from ensemblab.training.context import JobContext
-from ensemblab.training.method import Delivery, Fault, Method
+from ensemblab.training.method import Delivery, Faults, Method
 from ensemblab.training.metrics import accuracy, kl_between_students, kl_teacher_student, scores
+
+OBJECTIVES = {"l2": {"noise", "strength", "reduction"}, "kl": {"noise", "temperature", "mix", "scale"}, "none": set()}
+LOSS_SETTINGS: set[str] = OBJECTIVES["l2"] | OBJECTIVES["kl"]
 
 
 class Ine(Method):
@@ -39,20 +40,23 @@ class Ine(Method):
         scale: Positive = 1.0
 
     @classmethod
-    def check(cls, job: Job, settings: Settings, network: Architecture | None, *_: object) -> Iterator[Fault]:
+    def check(cls, job: Job, settings: Settings, network: Architecture | None, *_: object) -> Faults:
         if network and settings.split and settings.heads > (features := network.features_with(job.network.args)):
             yield "heads", f"{settings.heads} is more than the {features} features of {job.model} ({job.network.arch})"
         if network and settings.head_init == "teacher" and not network.linear_classifier:
             yield "head_init", f"`teacher` needs a classifier of one linear layer, and {job.network.arch}'s has three"
 
-    def __init__(self, bench: JobContext) -> None:
-        super().__init__(bench)
-        names = {"objective", "noise", "strength", "reduction", "temperature", "mix", "scale"}
-        self.loss_settings = self.settings.model_dump(include=names)
+    @classmethod
+    def inert(cls, settings: Settings, recipe: Recipe) -> set[str]:
+        return LOSS_SETTINGS - OBJECTIVES[settings.objective]
+
+    def __post_init__(self) -> None:
+        self.loss_settings = self.settings.model_dump(include={"objective", *LOSS_SETTINGS})
         self.teacher_heldout: Tensor | None = None
 
     def build(self, network: nn.Module) -> nn.Module:
-        return split_classifier(network, self.settings.heads, self.settings.split, self.settings.head_init)
+        settings = self.settings
+        return split_classifier(network, settings.heads, settings.split, settings.head_init, keep_frozen=True)
 
     def loss(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         with torch.no_grad():

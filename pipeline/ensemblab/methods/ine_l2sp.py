@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
+from ensemblab.config.settings import Recipe
 from ensemblab.methods.ine import Ine
 from ensemblab.methods.transfer import L2Sp, StartingPoint
+from ensemblab.models.classifier import classifier_names
 from ensemblab.models.heads import SplitHeads
-from ensemblab.models.surgery import classifier_name
-from ensemblab.training.context import JobContext
 from ensemblab.training.method import Delivery
 
 MAPPED_IMAGES = 6
@@ -24,8 +24,12 @@ class IneL2Sp(Ine):
     class Settings(Ine.Settings, L2Sp.Settings):
         pass
 
-    def __init__(self, bench: JobContext) -> None:
-        super().__init__(bench)
+    @classmethod
+    def inert(cls, settings: Ine.Settings, recipe: Recipe) -> set[str]:
+        return super().inert(settings, recipe) | L2Sp.inert(settings, recipe)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self.heads, *self.others = splits = [part for part in self.model.modules() if isinstance(part, SplitHeads)]
         self.penalty = StartingPoint(self.model, nn.ModuleList(splits), self.settings)
 
@@ -42,7 +46,7 @@ class IneL2Sp(Ine):
     @torch.no_grad()
     def _activation_maps(self) -> dict[str, Tensor]:
         """Fig. 5, for test images evenly spaced through the split. Empty for a network that pools no feature map."""
-        feed, classifier = self.bench.feeds["test"], self.teacher.get_submodule(classifier_name(self.teacher))
+        feed, classifier = self.bench.feeds["test"], self.teacher.get_submodule(classifier_names(self.teacher)[-1])
         chosen = torch.linspace(0, len(feed.labels) - 1, MAPPED_IMAGES).long().unique()
         images, labels = feed.transform(feed.images[chosen].to(feed.device)), feed.labels[chosen]
         teacher, student = (_last_feature_map(m, images, self.heads.in_features) for m in (self.teacher, self.model))

@@ -5,10 +5,9 @@ A pass has one seeded mask for all images, so an image's prediction does not dep
 
 import copy
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 
 from ensemblab.config.search import Range
@@ -17,7 +16,7 @@ from ensemblab.config.specs import Job
 from ensemblab.models.classifier import classifier_names, output_layers
 from ensemblab.models.members import pool
 from ensemblab.runs.record import Row
-from ensemblab.training.method import Method
+from ensemblab.training.method import Count, Method
 from ensemblab.training.metrics import accuracy
 from ensemblab.training.randomness import generator
 
@@ -84,7 +83,7 @@ class McDropout(Method):
 
     class Settings(Method.Settings):
         dropout: Share | None = None
-        passes: Annotated[int, Field(ge=2, le=256)] = 30
+        passes: Count = 30
 
     def build(self, network: nn.Module) -> nn.Module:
         if own := _dropouts(network):

@@ -2,7 +2,6 @@
 
 import copy
 import math
-from collections.abc import Iterator
 from typing import Annotated
 
 import torch
@@ -12,7 +11,8 @@ from torch import Tensor, nn
 from ensemblab.config.search import Range
 from ensemblab.config.specs import Job
 from ensemblab.models.classifier import output_layers
-from ensemblab.training.method import Fault, Method
+from ensemblab.models.members import Reduction, joint_loss
+from ensemblab.training.method import Count, Faults, Method
 
 
 class Slots(nn.Module):
@@ -36,21 +36,22 @@ class Mimo(Method):
     id = "mimo"
     label = "MIMO"
     can_teach = False
-    search = {"rho": Range(0.0, 0.9), "repetitions": [1, 2, 4]}
+    search = {"members": [2, 3, 4], "rho": Range(0.0, 0.9)}
     model: Slots
 
     class Settings(Method.Settings):
-        members: Annotated[int, Field(ge=2, le=256)] = 3
+        members: Count = 3
         rho: Annotated[float, Field(ge=0, le=1)] = 0.0
         repetitions: Annotated[int, Field(ge=1, le=256)] = 1
+        reduction: Reduction = "sum"
 
     @classmethod
-    def check(cls, job: Job, settings: Settings, *_: object) -> Iterator[Fault]:
+    def check(cls, job: Job, settings: Settings, *_: object) -> Faults:
         if settings.repetitions >= (size := job.recipe.batch_size):
             yield "repetitions", f"{settings.repetitions} leave a batch of {size} a single image"
 
     def build(self, network: nn.Module) -> nn.Module:
-        """Pretrained, it starts with the features that it had. From scratch, each slot has weights of its own."""
+        """Pretrained, it starts with the features that it had. The first layer always learns, to tell slots apart."""
         members = self.settings.members
         first = next(layer for layer in network.modules() if isinstance(layer, (nn.Conv2d, nn.Linear)))
         weight = first.weight.detach()
@@ -80,4 +81,4 @@ class Mimo(Method):
         orders = [rows, *torch.where(same, rows, shuffles)]
         heads = self.model.side_by_side([images[order] for order in orders]).float()
         losses = [self.criterion(logits, labels[order]) for logits, order in zip(heads, orders, strict=True)]
-        return torch.stack(losses).mean(), heads[0]
+        return joint_loss(losses, self.settings.reduction), heads[0]

@@ -1,7 +1,6 @@
 """Packed-Ensembles (Laurent et al., 2023): α times the widths, grouped into M independent subnetworks, with γ = 1."""
 
 import math
-from collections.abc import Iterator
 from typing import Annotated
 
 import torch
@@ -10,8 +9,8 @@ from torch import Tensor, nn
 
 from ensemblab.config.catalog import Architecture
 from ensemblab.config.specs import Job
-from ensemblab.models.members import pool
-from ensemblab.training.method import Fault, Method
+from ensemblab.models.members import Reduction, joint_loss, pool
+from ensemblab.training.method import Count, Faults, Method
 
 
 class GroupedLinear(nn.Conv2d):
@@ -40,11 +39,12 @@ class Packed(Method):
     can_teach = False
 
     class Settings(Method.Settings):
-        members: Annotated[int, Field(ge=2, le=256)] = 4
+        members: Count = 4
         widen: Annotated[float, Field(ge=1, le=256)] = 2.0
+        reduction: Reduction = "sum"
 
     @classmethod
-    def check(cls, job: Job, settings: Settings, network: Architecture | None, *_: object) -> Iterator[Fault]:
+    def check(cls, job: Job, settings: Settings, network: Architecture | None, *_: object) -> Faults:
         if network is None:
             yield "", f"only a built-in network can be packed, and {job.model} is {job.network.arch}"
         elif job.network.weights or job.teacher:
@@ -74,7 +74,7 @@ class Packed(Method):
 
     def loss(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         members = self.model(images).float()
-        return torch.stack([self.criterion(logits, labels) for logits in members]).mean(), pool(members)
+        return joint_loss([self.criterion(each, labels) for each in members], self.settings.reduction), pool(members)
 
 
 def _regrouped(old: nn.Conv2d | nn.Linear, inputs: int, outputs: int, groups: int) -> nn.Conv2d:

@@ -18,8 +18,7 @@ from ensemblab.data.transforms import Transform
 from ensemblab.errors import UserError
 from ensemblab.models.classifier import output_layers
 from ensemblab.runs.record import Row
-from ensemblab.training.context import JobContext
-from ensemblab.training.method import Fault, Method
+from ensemblab.training.method import Faults, Method
 from ensemblab.training.metrics import scores
 from ensemblab.training.randomness import generator
 
@@ -39,19 +38,18 @@ class Probe(Method):
     tuned = False
 
     @classmethod
-    def check(cls, job: Job, *_: object) -> Iterator[Fault]:
+    def check(cls, job: Job, *_: object) -> Faults:
         if job.epochs != range(1, 2):
             yield "", "a probe is one pass over the model's own weights, so it takes no `epochs` and no teacher"
 
-    def __init__(self, bench: JobContext) -> None:
-        super().__init__(bench)
-        device, name = bench.runtime.device, output_layers(self.model)[0]
+    def __post_init__(self) -> None:
+        bench, device, name = self.bench, self.bench.runtime.device, output_layers(self.model)[0]
         centred = Centred(bench.preprocessing)
         bench.feeds["train"] = Feed(bench.data.train, centred, self.recipe.batch_size, device, bench.runtime.room)
         self.head: nn.Linear = self.model.get_submodule(name)  # type: ignore[assignment]
         self.body = copy.deepcopy(self.model).eval().requires_grad_(False)
         self.body.set_submodule(name, nn.Identity())
-        self.features = torch.zeros(len(bench.data.train), self.head.in_features, device=device)
+        self.features = torch.zeros(len(self.bench.data.train), self.head.in_features, device=device)
 
     def build(self, network: nn.Module) -> nn.Module:
         name, *others = output_layers(network)

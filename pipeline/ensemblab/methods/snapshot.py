@@ -1,14 +1,22 @@
 """Snapshot ensembles (Huang et al., 2017): one run of M cosine cycles, with a member at the end of each."""
 
-import math
+from ensemblab.config.settings import Recipe
+from ensemblab.methods.restarts import Restarts
+from ensemblab.training.schedules import scheduled
 
-from ensemblab.methods.stretches import Stretches
 
+class Snapshot(Restarts):
+    """Each cycle opens with the recipe's warm-up. Without `warm_cycles` it is Eq. 2 as published."""
 
-class Snapshot(Stretches):
     id = "snapshot"
     label = "Snapshot ensemble"
 
+    class Settings(Restarts.Settings):
+        warm_cycles: bool = True
+
+    @classmethod
+    def inert(cls, settings: Settings, recipe: Recipe) -> set[str]:
+        return {"schedule"} if settings.warm_cycles else {"schedule", "warmup"}
+
     def schedule(self, step: int, steps: int, final: float | None = None) -> float:
-        """Eq. 2."""
-        return self.recipe.lr / 2 * (math.cos(math.pi * step / steps) + 1)
+        return scheduled("cosine", step, steps, self.recipe.lr, self.recipe.warmup * self.settings.warm_cycles)

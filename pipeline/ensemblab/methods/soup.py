@@ -1,40 +1,60 @@
 """Model soups (Wortsman et al., 2022): M fine-tunings of B/M from one start, and the mean of their weights."""
 
 import copy
-from collections.abc import Iterator
+from bisect import bisect_right
+from typing import Annotated
 
-from torch import nn
+import torch
+from pydantic import Field
+from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
 from ensemblab.config.catalog import Architecture
+from ensemblab.config.search import Range
 from ensemblab.config.specs import Job
 from ensemblab.errors import UserError
-from ensemblab.methods.stretches import Stretches
+from ensemblab.methods.restarts import Restarts
 from ensemblab.runs.record import Row
-from ensemblab.training.context import JobContext
-from ensemblab.training.method import Delivery, Fault
-from ensemblab.training.metrics import accuracy, scores
+from ensemblab.training.method import Delivery, Faults
 from ensemblab.training.optimizer import Optimizer
 
 
-class Soup(Stretches):
+class Soup(Restarts):
+    """With v = `variety`, the members' rates span 4⁻ᵛ to 4ᵛ times the recipe's, and every second one has mixup."""
+
     id = "soup"
     label = "Model soup"
     can_teach = True
+    search = {**Restarts.search, "variety": Range(0.0, 1.0)}
 
-    class Settings(Stretches.Settings):
+    class Settings(Restarts.Settings):
         greedy: bool = False
+        variety: Annotated[float, Field(ge=0, le=1)] = 0.5
 
     @classmethod
-    def check(cls, job: Job, settings: Settings, network: Architecture | None, validated: bool) -> Iterator[Fault]:
+    def check(cls, job: Job, settings: Settings, network: Architecture | None, validated: bool) -> Faults:
         if settings.greedy and not validated:
             yield "greedy", f"needs validation images, and datasets.{job.dataset}.validation is 0"
 
-    def __init__(self, bench: JobContext) -> None:
-        super().__init__(bench)
-        if self.settings.greedy and bench.heldout != "val":
-            raise UserError(f"A greedy soup needs validation images, and {bench.job.dataset} has none.")
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.settings.greedy and self.bench.heldout != "val":
+            raise UserError(f"A greedy soup needs validation images, and {self.bench.job.dataset} has none.")
         self.start = copy.deepcopy(self.model)
+        self.ends = torch.tensor(self.edges[1:], device=self.bench.runtime.device)
+
+    def rate(self, step: int) -> float:
+        place = 2 * (bisect_right(self.edges, step) - 1) / max(len(self.members) - 1, 1) - 1
+        return float(super().rate(step) * 4 ** (self.settings.variety * place))
+
+    def loss(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Up to v/2 of each image is the one before it in the batch."""
+        if not self.settings.variety:
+            return super().loss(images, labels)
+        member = (self.steps_done >= self.ends).sum()
+        other = member % 2 * self.settings.variety / 2 * torch.rand((), device=images.device)
+        logits = self.model(images.lerp(images.roll(1, 0), other)).float()
+        return self.criterion(logits, labels).lerp(self.criterion(logits, labels.roll(1, 0)), other), logits
 
     def restart(self, member: int, optimizer: Optimizer) -> None:
         self.model.load_state_dict(self.start.state_dict())
@@ -59,8 +79,7 @@ class Soup(Stretches):
 
     def together(self, names: list[str]) -> Row:
         chosen = self.ingredients(names)
-        logits = self.bench.heldout_logits(self.mix(chosen))
-        return scores("average", logits, self.bench.heldout_labels) | {"ingredients": len(chosen)}
+        return self.heldout_scores(self.mix(chosen), "average") | {"ingredients": len(chosen)}
 
     def batchnorm_passes(self) -> int:
         return 1 + len(self.members) if self.settings.greedy else 1
@@ -72,4 +91,4 @@ class Soup(Stretches):
         return self.deliver(soup)
 
     def _accuracy(self, model: nn.Module) -> float:
-        return accuracy(self.bench.heldout_logits(model), self.bench.heldout_labels)
+        return self.heldout_scores(model)["heldout_accuracy"]

@@ -1,7 +1,6 @@
 """The four arms of the STE paper (Labach et al., 2019): dense, dropout, and STE layers with Eq. 5 or Eq. 6."""
 
 import copy
-from collections.abc import Iterator
 from typing import Annotated
 
 import torch
@@ -10,20 +9,22 @@ from torch import Tensor, nn
 
 from ensemblab.config.catalog import ARCHITECTURES, Architecture
 from ensemblab.config.search import Range
-from ensemblab.config.settings import Rate, Weight
+from ensemblab.config.settings import Rate, Recipe, Weight
 from ensemblab.config.specs import Job
 from ensemblab.errors import UserError
-from ensemblab.models.classifier import dense_layers
+from ensemblab.models.classifier import Body, dense_layers
 from ensemblab.models.ste import Noise, STELinear
 from ensemblab.models.surgery import hidden_layers, replace_dropout, use_ste
 from ensemblab.runs.record import Row
-from ensemblab.training.context import JobContext
-from ensemblab.training.method import Delivery, Fault, Method
+from ensemblab.training.method import Delivery, Faults, Method
 from ensemblab.training.schedules import inverse_time
 
 
 class Dense(Method):
-    """The paper's protocol. A seed's arms start from the same weights, which are each STE layer's first member."""
+    """The paper's protocol. A seed's arms start from the same weights, which are each STE layer's first member.
+
+    Dense layers start Glorot-uniform, unless the network has trained or frozen weights.
+    """
 
     id = "dense"
     label = "No regularisation"
@@ -34,27 +35,31 @@ class Dense(Method):
         restore_best: bool = True
 
     @classmethod
-    def check(cls, job: Job, settings: Settings, network: Architecture | None, validated: bool) -> Iterator[Fault]:
+    def check(cls, job: Job, settings: Settings, network: Architecture | None, validated: bool) -> Faults:
         if network and not network.hidden_dense:
             usable = ", ".join(name for name, other in ARCHITECTURES.items() if other.hidden_dense)
-            yield (
-                "",
-                f"{job.model} ({job.network.arch}) has no hidden dense layer for STE to replace. These do: {usable}",
-            )
+            yield "", f"{job.model} ({job.network.arch}) has no hidden dense layer for STE. These have: {usable}"
+        if network and network.linear_classifier and not job.recipe.body_lr and issubclass(cls, Ste):
+            yield "", f"`body_lr: 0` freezes every hidden dense layer of {job.model}, which leaves none for STE"
         if settings.restore_best and not validated:
             yield "restore_best", f"needs validation images, and datasets.{job.dataset}.validation is 0"
 
-    def __init__(self, bench: JobContext) -> None:
-        super().__init__(bench)
-        if self.settings.restore_best and bench.heldout != "val":
-            raise UserError(f"restore_best needs validation images, and {bench.job.dataset} has none.")
+    @classmethod
+    def inert(cls, settings: Settings, recipe: Recipe) -> set[str]:
+        return set() if recipe.schedule == "auto" else {"decay"}
+
+    def __post_init__(self) -> None:
+        if self.settings.restore_best and self.bench.heldout != "val":
+            raise UserError(f"restore_best needs validation images, and {self.bench.job.dataset} has none.")
         self.state["best"] = self.best = copy.deepcopy(self.model) if self.settings.restore_best else self.model
         self.best_nll_and_epoch = torch.tensor([torch.inf, 0], dtype=torch.float64)
         self.state.register_buffer("best_nll_and_epoch", self.best_nll_and_epoch)
 
     def build(self, network: nn.Module) -> nn.Module:
         hidden_layers(network)  # refuses the baselines too, where their STE arms could not run
-        for layer in dense_layers(network).values():
+        for parameter in () if self.recipe.body_lr else Body(network).within(network):
+            parameter.requires_grad_(False)
+        for layer in () if self.pretrained or self._keeps else dense_layers(network).values():
             nn.init.xavier_uniform_(layer.weight)
             if layer.bias is not None:
                 nn.init.zeros_(layer.bias)
@@ -102,7 +107,14 @@ class Ste(Dense):
         p: Rate = 0.5
 
     def build(self, network: nn.Module) -> nn.Module:
-        model = use_ste(super().build(network), self.settings.members, self.settings.p, self.noise)
+        model = use_ste(
+            super().build(network),
+            self.settings.members,
+            self.settings.p,
+            self.noise,
+            member_init="copy" if self.pretrained else "random",
+            keep_frozen="frozen" in self._keeps,
+        )
         replace_dropout(model, self.settings.dropout)
         return model
 

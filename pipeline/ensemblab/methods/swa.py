@@ -1,6 +1,6 @@
-"""Stochastic weight averaging (Izmailov et al., 2018): w = the mean of the weights at the ends of epochs start..B."""
+"""Stochastic weight averaging (Izmailov et al., 2018): w = the mean of the weights over epochs start..B."""
 
-from collections.abc import Iterator
+import math
 from typing import Literal
 
 from pydantic import Field
@@ -11,13 +11,15 @@ from ensemblab.config.search import Range
 from ensemblab.config.settings import Epochs, Positive
 from ensemblab.config.specs import Job
 from ensemblab.runs.record import Row
-from ensemblab.training.context import JobContext
-from ensemblab.training.method import Delivery, Fault, Method
-from ensemblab.training.metrics import scores
+from ensemblab.training.method import Delivery, Faults, Method
+from ensemblab.training.optimizer import Optimizer
 
 
 class Swa(Method):
-    """By default it averages from after half the budget, at half the rate. The average is saved at each of `keep`."""
+    """By default it averages from after half the budget, at half the rate. The average is saved at each of `keep`.
+
+    It takes the weights at each epoch's end, and within epochs too where it needs that to reach `points`.
+    """
 
     id = "swa"
     label = "SWA"
@@ -28,28 +30,32 @@ class Swa(Method):
         start: Epochs | Literal["auto"] = "auto"
         swa_lr: Positive | None = None
         swa_lr_factor: Positive = 1.0  # so that one range suits any recipe
+        points: Epochs = 30
         keep: list[int] = Field(default_factory=list)
         evaluate_every: Epochs = 5
 
     @classmethod
-    def check(cls, job: Job, settings: Settings, *_: object) -> Iterator[Fault]:
+    def check(cls, job: Job, settings: Settings, *_: object) -> Faults:
         if settings.start != "auto" and settings.start > job.epochs[-1]:
             yield "start", f"epoch {settings.start} is after the last of {job.model} on {job.dataset}, {job.epochs[-1]}"
 
-    def __init__(self, bench: JobContext) -> None:
-        super().__init__(bench)
-        epochs, start = bench.job.epochs, self.settings.start
+    def __post_init__(self) -> None:
+        epochs, start = self.bench.job.epochs, self.settings.start
         self.start: int = epochs[len(epochs) // 2] if start == "auto" else start
         self.swa_lr: float = (self.settings.swa_lr or self.recipe.lr / 2) * self.settings.swa_lr_factor
         self.state["average"] = self.average = AveragedModel(self.model)
-        self.steps_before = (self.start - epochs.start) * bench.steps_per_epoch
+        length = self.bench.steps_per_epoch
+        self.steps_before = (self.start - epochs.start) * length
+        starts = range(max(self.steps_before, 0), self.steps, length)
+        each = min(math.ceil(self.settings.points / len(starts)), length)
+        self.collected = {first + length * k // each for first in starts for k in range(1, each + 1)}
         self.has_batchnorm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in self.model.modules())
 
     def rate(self, step: int) -> float:
         return self.schedule(step, self.steps_before, self.swa_lr) if step < self.steps_before else self.swa_lr
 
-    def end_epoch(self, epoch: int) -> None:
-        if epoch >= self.start:
+    def between_steps(self, done: int, optimizer: Optimizer) -> None:
+        if done in self.collected:
             self.average.update_parameters(self.model)
 
     def evaluate(self, epoch: int) -> Row:
@@ -58,7 +64,7 @@ class Swa(Method):
         looked_at = not self.has_batchnorm or (epoch - self.start) % self.settings.evaluate_every == 0
         if epoch >= self.start and (looked_at or kept or epoch == self.bench.job.epochs[-1]):
             self.bench.refresh_batchnorm(self.average.module, epoch)
-            row |= scores("average", self.bench.heldout_logits(self.average.module), self.bench.heldout_labels)
+            row |= self.heldout_scores(self.average.module, "average")
         if kept:
             self.bench.shelf.put(f"epoch{epoch}", self.average.module)
         return row

@@ -3,23 +3,20 @@
 import copy
 import math
 from collections.abc import Iterator
-from typing import Annotated
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 
 from ensemblab.config.search import Range
 from ensemblab.config.settings import Weight
 from ensemblab.methods.swa import Swa
-from ensemblab.runs.record import Row
-from ensemblab.training.context import JobContext
-from ensemblab.training.method import Delivery
+from ensemblab.training.method import Count, Delivery
+from ensemblab.training.optimizer import Optimizer
 from ensemblab.training.randomness import generator
 
 
 class Swag(Swa):
-    """`rank` is K and `scale` is s. The deviations wait on the shelf, so that no checkpoint has to carry them."""
+    """`rank` is K and `scale` is s. The deviations are saved apart, so that no checkpoint has to carry them."""
 
     id = "swag"
     label = "SWAG"
@@ -28,26 +25,24 @@ class Swag(Swa):
     search = {**Swa.search, "scale": Range(0.05, 1.5, log=True)}
 
     class Settings(Swa.Settings):
-        rank: Annotated[int, Field(ge=2, le=256)] = 20
+        rank: Count = 20
         scale: Weight = 0.5
-        samples: Annotated[int, Field(ge=2, le=256)] = 30
+        samples: Count = 30
 
-    def __init__(self, bench: JobContext) -> None:
-        super().__init__(bench)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self.squares = torch.zeros_like(_flat(self.model))
         self.state.register_buffer("squares", self.squares)
-        averaged = [epoch for epoch in bench.job.epochs if epoch >= self.start]
-        self.deviations = {epoch: f"deviation{epoch}" for epoch in averaged[-self.settings.rank :]}
+        before, length = self.bench.job.epochs.start - 1, self.bench.steps_per_epoch
+        last = sorted(self.collected)[-self.settings.rank :]
+        self.deviations = {step: f"deviation{before + step / length:.12g}" for step in last}
 
-    def end_epoch(self, epoch: int) -> None:
-        super().end_epoch(epoch)
-        if epoch >= self.start:
+    def between_steps(self, done: int, optimizer: Optimizer) -> None:
+        super().between_steps(done, optimizer)
+        if done in self.collected:
             self.squares.lerp_(_flat(self.model).square(), 1 / int(self.average.n_averaged))
-
-    def evaluate(self, epoch: int) -> Row:
-        if epoch in self.deviations:
-            self.bench.shelf.put(self.deviations[epoch], self._network(_flat(self.model) - _flat(self.average)))
-        return super().evaluate(epoch)
+        if done in self.deviations:
+            self.bench.shelf.put(self.deviations[done], self._network(_flat(self.model) - _flat(self.average)))
 
     def draws(self) -> Iterator[Tensor]:
         """Eq. 1: w̄ + √s · (σ ⊙ z₁ + D z₂ / √(K − 1)), as flat vectors."""

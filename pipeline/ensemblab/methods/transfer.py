@@ -4,10 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from ensemblab.config.search import Range
-from ensemblab.config.settings import Weight
+from ensemblab.config.settings import Recipe, Weight
 from ensemblab.methods.swa import Swa
 from ensemblab.models.classifier import classifier_names
-from ensemblab.training.context import JobContext
 from ensemblab.training.method import Method
 
 
@@ -51,8 +50,11 @@ class L2Sp(L2):
         sp_body: Weight = 0.01
         sp_head: Weight = 0.01
 
-    def __init__(self, bench: JobContext) -> None:
-        super().__init__(bench)
+    @classmethod
+    def inert(cls, settings: object, recipe: Recipe) -> set[str]:
+        return set() if recipe.body_lr else {"sp_body"}
+
+    def __post_init__(self) -> None:
         head = nn.ModuleList(map(self.model.get_submodule, classifier_names(self.model)))
         self.penalty = StartingPoint(self.model, head, self.settings)
 

@@ -190,6 +190,7 @@ def _why_stale(policy: Policy, job: Job) -> str:
     prepared = (data / "arrays/info.json").exists()
     reasons = {
         f"this version has other numerics for its {' and '.join(changed)}": bool(changed),
+        "its method overwrote trained weights, or thawed frozen ones": job.keeps != record.job.keeps,
         "its data is not prepared": not prepared,
         "its data has changed": prepared and record.inputs.data != read_info(data).fingerprint,
         "its tuning has trials to run": bool(search and search.arm not in policy.choices),

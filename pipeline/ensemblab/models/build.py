@@ -14,7 +14,7 @@ from ensemblab.config.settings import Network
 from ensemblab.errors import UserError
 from ensemblab.models import plain, residual
 from ensemblab.models.backbones import build_backbone
-from ensemblab.models.weights import load_body
+from ensemblab.models.weights import described, load_body, pretrained_args
 
 BUILDERS: dict[str, Callable[..., nn.Module]] = {
     "small-cnn": plain.small_cnn,
@@ -36,17 +36,33 @@ def build_model(
     `arch` is a built-in name, `timm/NAME` or `module:function`. Such a function is called with the number
     of classes, with `args`, and with `channels` and `size` (height, width) if it has those parameters.
     """
-    return _build(arch, classes, channels, (size, size) if isinstance(size, int) else size, args)
+    network = Network(arch=arch).model_copy(update={"args": args})
+    return build_network(network, classes, channels, (size, size) if isinstance(size, int) else size)
 
 
-def _build(arch: str, classes: int, channels: int, size: tuple[int, int], args: dict[str, Any]) -> nn.Module:
-    if arch.startswith(TIMM):
-        return build_backbone(arch.removeprefix(TIMM), size, {"num_classes": classes, "in_chans": channels, **args})
-    builder = _own_function(arch) if ":" in arch else BUILDERS.get(arch)
-    if builder is None:
-        raise UserError(
-            f"Unknown architecture `{arch}`. Choose from {', '.join(BUILDERS)}, {TIMM}NAME, module:function."
-        )
+def build_network(
+    network: Network, classes: int, channels: int, size: tuple[int, int], folder: Path | None = None
+) -> nn.Module:
+    """The network of a spec, with its starting weights. `folder` is the study's networks/."""
+    if network.is_own and folder and str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    if network.arch.startswith(TIMM):
+        name, args = described(network.arch, folder)
+        loading = pretrained_args(network.arch, folder) if folder and network.weights == "pretrained" else {}
+        model = build_backbone(name, size, args | {"num_classes": classes, "in_chans": channels} | network.args | loading)
+    else:
+        model = _call(network.arch, classes, channels, size, network.args)
+    if folder and network.weights not in (None, "pretrained"):
+        load_body(model, folder / str(network.weights))
+    return model
+
+
+def _call(arch: str, classes: int, channels: int, size: tuple[int, int], args: dict[str, Any]) -> nn.Module:
+    module, own, name = arch.partition(":")
+    builder = getattr(import_module(module), name, None) if own else BUILDERS.get(arch)
+    if not callable(builder):
+        choices = f"Unknown architecture `{arch}`. Choose from {', '.join(BUILDERS)}, {TIMM}NAME, module:function."
+        raise UserError(f"The module {module} has no function {name}." if own else choices)
     signature = inspect.signature(builder)
     offered = {"channels": channels, "size": size}
     arguments = {name: value for name, value in offered.items() if name in signature.parameters} | args
@@ -58,22 +74,3 @@ def _build(arch: str, classes: int, channels: int, size: tuple[int, int], args: 
     if not isinstance(model, nn.Module):
         raise UserError(f"{arch} returned {type(model).__name__}, not a torch.nn.Module.")
     return model
-
-
-def build_network(network: Network, classes: int, channels: int, size: tuple[int, int], folder: Path) -> nn.Module:
-    """The network of a spec, with its starting weights. `folder` is the study's networks/."""
-    if ":" in network.arch and str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
-    args: dict[str, Any] = {**network.args, **({"pretrained": True} if network.weights == "pretrained" else {})}
-    model = _build(network.arch, classes, channels, size, args)
-    if network.weights not in (None, "pretrained"):
-        load_body(model, folder / str(network.weights))
-    return model
-
-
-def _own_function(arch: str) -> Callable[..., nn.Module]:
-    module, _, name = arch.partition(":")
-    function: Callable[..., nn.Module] | None = getattr(import_module(module), name, None)
-    if not callable(function):
-        raise UserError(f"The module {module} has no function {name}.")
-    return function

@@ -1,10 +1,9 @@
-"""Which of a network's layers give its logits."""
+"""Which of a network's layers give its logits, and which are its body."""
 
-from torch import nn
+from torch import Tensor, nn
 
 from ensemblab.errors import UserError
-
-Output = nn.Linear | nn.Conv2d
+from ensemblab.models.ste import STELinear
 
 
 def dense_layers(model: nn.Module) -> dict[str, nn.Linear]:
@@ -12,7 +11,7 @@ def dense_layers(model: nn.Module) -> dict[str, nn.Linear]:
     return {name: module for name, module in model.named_modules() if type(module) is nn.Linear and name}
 
 
-def linear_maps(module: nn.Module) -> list[Output]:
+def linear_maps(module: nn.Module) -> list[nn.Linear | nn.Conv2d]:
     """The dense layers and 1×1 convolutions in `module`."""
     return [
         part
@@ -46,11 +45,6 @@ def classifier_names(model: nn.Module) -> list[str]:
     return layers
 
 
-def classifier_name(model: nn.Module) -> str:
-    """The last of `classifier_names`, which for most networks is the only one."""
-    return classifier_names(model)[-1]
-
-
 def classifier_shape(classifier: nn.Module) -> tuple[int, int]:
     """(N, classes)."""
     layers = linear_maps(classifier)
@@ -59,3 +53,25 @@ def classifier_shape(classifier: nn.Module) -> tuple[int, int]:
 
 def _several(value: object) -> list[object]:
     return list(value) if isinstance(value, (tuple, list, nn.ModuleList)) else [value]
+
+
+class Body:
+    """All but the classifier. It is known by its starting values, however a method copies, wraps or renames it."""
+
+    def __init__(self, network: nn.Module) -> None:
+        head = {each for name in classifier_names(network) for each in network.get_submodule(name).parameters()}
+        self._marks = {_mark(parameter) for parameter in network.parameters() if parameter not in head}
+
+    def within(self, model: nn.Module) -> list[Tensor]:
+        """Ask before `model` has trained. One bias of zeros is like another, so a bias goes with its weights."""
+        found: dict[Tensor, None] = {}
+        for module in model.modules():
+            own = list(module.parameters(recurse=False))
+            known = [each for each in own if _mark(each[0] if isinstance(module, STELinear) else each) in self._marks]
+            if any(each.ndim > 1 for each in known) or all(each.ndim <= 1 for each in own):
+                found |= dict.fromkeys(known)
+        return list(found)
+
+
+def _mark(parameter: Tensor) -> int:
+    return hash((parameter.shape, parameter.detach().cpu().numpy().tobytes()))

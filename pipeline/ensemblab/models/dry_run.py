@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from ensemblab.config.catalog import TIMM
 from ensemblab.config.settings import Network
 from ensemblab.errors import UserError, explain
 from ensemblab.models.backbones import require_published
@@ -17,6 +16,7 @@ from ensemblab.models.classifier import classifier_shape, output_layers
 from ensemblab.models.heads import SplitHeads
 from ensemblab.models.ste import STELinear
 from ensemblab.models.surgery import fold
+from ensemblab.models.weights import described
 
 Surgery = Callable[[nn.Module], nn.Module]
 NAME_THEM = "A network of your own names its output layers by returning them from a method get_classifier()."
@@ -37,7 +37,8 @@ def dry_run_network(
             start = network.model_copy(update={"weights": None}) if published else network
             model = build_network(start, classes, channels, size, folder)
             if published:
-                require_published(network.arch.removeprefix(TIMM), model, size, dict(network.args))
+                name, args = described(network.arch, folder)
+                require_published(name, classes, size, args | network.args)
         try_model(model, network.arch, classes, torch.randn(3, channels, *size), *surgeries)
 
 

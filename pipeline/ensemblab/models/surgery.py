@@ -7,10 +7,7 @@ from typing import Literal
 from torch import Tensor, nn
 
 from ensemblab.errors import UserError, require_choice
-from ensemblab.models.classifier import classifier_name as classifier_name
-from ensemblab.models.classifier import classifier_names, linear_maps, output_layers
-from ensemblab.models.classifier import classifier_shape as classifier_shape
-from ensemblab.models.classifier import dense_layers as dense_layers
+from ensemblab.models.classifier import classifier_names, classifier_shape, dense_layers, linear_maps, output_layers
 from ensemblab.models.heads import PointwiseHeads, SplitHeads
 from ensemblab.models.ste import Noise, STELinear
 
@@ -82,7 +79,7 @@ def use_ste(
     if keep_frozen:
         hidden = {name: dense for name, dense in hidden.items() if all(w.requires_grad for w in dense.parameters())}
         if not hidden:
-            raise UserError("keep_frozen: every hidden dense layer is frozen, which leaves none for STE to replace.")
+            raise UserError("Every hidden dense layer is frozen, which leaves none for STE to replace.")
     copied = members if member_init == "copy" else 1
     for name, dense in hidden.items():
         layer = STELinear(dense.in_features, dense.out_features, members, p, noise, dense.bias is not None)
@@ -117,7 +114,7 @@ def hidden_layers(model: nn.Module) -> dict[str, nn.Linear]:
 
 
 def replace_dropout(model: nn.Module, p: float) -> None:
-    """Turn the network's own dropout off, and drop what each hidden dense layer passes to the next.
+    """Turn the network's own dropout off, and drop what each hidden dense layer passes to the next, if that learns.
 
     That is dropout after the activation, done without changing the names of the network's weights.
     """
@@ -131,7 +128,8 @@ def replace_dropout(model: nn.Module, p: float) -> None:
     outputs = [model.get_submodule(name) for name in output_layers(model)]
     layers = [module for module in model.modules() if type(module) in (nn.Linear, STELinear) or module in outputs]
     for layer in layers[1:] if p else []:
-        layer.register_forward_pre_hook(drop)
+        if any(parameter.requires_grad for parameter in layer.parameters()):
+            layer.register_forward_pre_hook(drop)
 
 
 def fold(model: nn.Module) -> nn.Module:

@@ -9,6 +9,7 @@ from ensemblab.config.methods import MethodInfo
 from ensemblab.config.numerics import register
 from ensemblab.config.settings import Network, Recipe, Settings
 from ensemblab.config.specs import Job, Teacher
+from ensemblab.models.backbones import with_tag
 from ensemblab.plan.cell import Cell, narrow
 from ensemblab.training.method import Method
 
@@ -61,13 +62,23 @@ class ArmPlan:
             **more,
         )
 
-    @property
+    @cached_property
     def network(self) -> Network:
-        """In a spec, `weights` is "pretrained", a file in networks/, or None for random ones."""
-        model = self.cell.settings
-        published = model.weights is None and self.info.family == "transfer" and model.arch.startswith(TIMM)
+        """In a spec, `weights` is "pretrained", a file in networks/, or None, and what has no effect is left out."""
+        model, timm = self.cell.settings, self.cell.settings.arch.startswith(TIMM)
+        published = model.weights is None and self.info.family == "transfer" and timm
         weights = "pretrained" if published else None if model.weights == "random" else model.weights
-        return narrow(model, Network, weights=weights)
+        backbone = timm and weights
+        return narrow(
+            model,
+            Network,
+            arch=with_tag(model.arch, model.tag) if backbone and model.tag else model.arch,
+            tag=None,
+            weights=weights,
+            digest_in_key=model.digest_in_key and weights == "pretrained",
+            crop_share=model.crop_share if model.crop and not model.resize and (backbone or model.crop_share != "auto") else None,
+            interpolation=model.interpolation if backbone or model.interpolation != "auto" else "bilinear",
+        )
 
 
 def too_short(budget: int, key: str) -> list[str]:

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import product
+from os.path import exists  # unlike Path's, it does not raise for a name that is too long
 from pathlib import Path
 
 from ensemblab.config.catalog import ARCHITECTURES, SOURCES, TIMM
@@ -11,6 +12,7 @@ from ensemblab.config.methods import FAMILIES, METHODS, PLAIN
 from ensemblab.config.outputs import MOVE_OUT, StageFolders
 from ensemblab.config.settings import Network
 from ensemblab.errors import UserError
+from ensemblab.models.backbones import SET_FOR_TIMM, ambiguous_tags
 from ensemblab.plan import compare, evaluation, papers, searches
 from ensemblab.plan.arms import ArmPlan
 from ensemblab.plan.cell import Cell, narrow, resolve
@@ -22,7 +24,7 @@ from ensemblab.study import Study
 MAX_JOBS = 5_000
 SECTIONS = (*FAMILIES, "compare")
 SAFE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,47}")
-SET_FOR_TIMM = re.compile("pretrained|checkpoint_path|num_classes|in_chans|model_name")
+TIMM_NAME = re.compile(rf"{TIMM}(hf-hub:[\w.-]+/)?[\w.-]+(@[\w./-]+)?")
 
 
 def problems(params: Params, study: Study, budget_unknown: bool = False) -> list[str]:
@@ -141,20 +143,13 @@ def _references(params: Params) -> Iterator[str]:
             yield unknown(f"overrides.{index}.model", override.model, params.models)
 
 
-def _exists(path: Path) -> bool:
-    try:
-        return path.exists()
-    except OSError:  # a name too long for the file system, say
-        return False
-
-
 def _paths(params: Params, study: Study) -> Iterator[str]:
     datasets = [*params.datasets, *params.own_datasets]
     for name, own in params.own_datasets.items():
         path = study.root / own.path
         if own.path.startswith("~"):
             yield f"own_datasets.{name}.path: DVC does not expand ~. Write the whole path"
-        elif not _exists(path):
+        elif not exists(path):
             queued = study.root != study.home and not Path(own.path).is_absolute()
             hint = ". A queued experiment sees only an absolute path, or one tracked by `dvc add`" * queued
             yield f"own_datasets.{name}.path: {own.path} does not exist{hint}"
@@ -177,8 +172,10 @@ def _network(cell: Cell, family: str, params: Params, networks: Path) -> Iterato
                 f"{key}.weights: write pretrained, random, or a .safetensors file in networks/. Other formats are "
                 "pickles, which can run code; convert one with safetensors.torch.save_file(state_dict, NAME)"
             )
-        elif file.is_absolute() or ".." in file.parts or not _exists(networks / file):
+        elif file.is_absolute() or ".." in file.parts or not exists(networks / file):
             yield f"{key}.weights: there is no {file} in the study's networks/ folder"
+        elif network.arch.startswith(TIMM) and not network.tag and (tags := ambiguous_tags(network.arch)):
+            yield f"{key}.tag: these weights differ in normalisation, so say which the file holds: {', '.join(tags)}"
     if network.crop and network.crop > (side := network.resize or _stored_side(params, cell.dataset) or network.crop):
         yield f"{key}.crop: {network.crop} is larger than the {side} pixels of {cell.dataset}. Lower it, or set resize"
     if network.arch.startswith(TIMM):
@@ -190,10 +187,10 @@ def _network(cell: Cell, family: str, params: Params, networks: Path) -> Iterato
         yield from _arguments(cell)
     elif own := re.fullmatch(r"([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*):[A-Za-z_]\w*", network.arch):
         module = networks.joinpath(*own[1].split("."))
-        if not _exists(module.with_suffix(".py")) and not _exists(module / "__init__.py"):
+        if not exists(module.with_suffix(".py")) and not exists(module / "__init__.py"):
             yield f"{key}.arch: there is no {own[1].replace('.', '/')}.py in the study's networks/ folder"
-    elif not re.fullmatch(rf"{TIMM}[\w.-]+", network.arch):
-        yield unknown(f"{key}.arch", network.arch, [*ARCHITECTURES, f"{TIMM}NAME", "module:function"])
+    elif not TIMM_NAME.fullmatch(network.arch):
+        yield unknown(f"{key}.arch", network.arch, [*ARCHITECTURES, f"{TIMM}NAME", "hf-hub:OWNER/NAME", "module:function"])
     if family == "transfer" and network.weights is None and not network.arch.startswith(TIMM):
         yield f"{key}.weights: transfer starts from a file in networks/, or with `random` from the network as built"
 

@@ -25,6 +25,7 @@ from ensemblab.study import Study
 from ensemblab.training.method import Method
 
 ENSEMBLE = next(info for info in METHODS.values() if info.pools == "seeds")
+PAPERS_SWA = ("swa", "l2_swa")
 OWN_METHOD = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*:[A-Za-z_]\w*", re.ASCII)
 
 
@@ -104,13 +105,14 @@ def _resolved(name: str, where: str, entry: ArmEntry, study: Study) -> ResolvedE
 
 
 def _teacher(student: ResolvedEntry, params: Params, study: Study) -> ResolvedEntry:
-    """An arm of that name lends its settings and recipe; else a method has its defaults."""
+    """An arm of that name lends its settings and recipe; else a method has its defaults, and SWA its paper's."""
     name, key = str(student.teacher), f"{student.where}.teacher"
     entries = _entries(params, skipping=False)
     listed = entries[0] if name == PLAIN else next((each for each in entries if each[0] == name), None)
     if not listed and name not in built_in() and not OWN_METHOD.fullmatch(name):
         raise UserError(unknown(key, name, [*params.compare.arms, *built_in()]))
-    teacher = _resolved(*listed or (name.rpartition(":")[2], key, ArmEntry(method=name)), study)
+    unlisted = ArmEntry.model_validate({"method": name} | ({"points": 1} if name in PAPERS_SWA else {}))
+    teacher = _resolved(*listed or (name.rpartition(":")[2], key, unlisted), study)
     if teacher.teacher or teacher.method.starts_from:
         raise UserError(f"{key}: {name} is a student itself, and a teacher starts from the model's own weights")
     if not teacher.method.can_teach:
@@ -201,9 +203,10 @@ def _id(name: str, params: Params) -> str:
 
 
 def _distinctive(each: ResolvedEntry, listed: list[ResolvedEntry]) -> frozenset[str]:
-    """The settings in which the arms of its method differ. Tuning those would make one arm of them all."""
+    """Its own schedule, and the settings in which its method's arms differ. Tuned, those would be one arm."""
     kin = [other.settings for other in listed if other.code == each.code]
-    return frozenset(name for name, value in each.settings if any(getattr(other, name) != value for other in kin))
+    differ = {name for name, value in each.settings if any(getattr(other, name) != value for other in kin)}
+    return frozenset(differ | (each.entry.model_fields_set & {"schedule"}))
 
 
 def _named(resolved: ResolvedEntry) -> ArmEntry:

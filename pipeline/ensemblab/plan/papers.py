@@ -91,7 +91,7 @@ def _ine(arm: ArmPlan) -> ArmPlan:
     if arm.info.id == "swa":
         kept = {cell.teacher_epochs(share) for share in (*cell.swa.keep_at, cell.ine.alpha)}
         keep = sorted(epoch for epoch in kept if epoch >= start)
-        settings = narrow(cell.swa, arm.method.Settings, start=start, swa_lr=cell.swa.lr, keep=keep)
+        settings = narrow(cell.swa, arm.method.Settings, start=start, swa_lr=cell.swa.lr, keep=keep, points=1)
         return replace(
             arm, settings=settings, where="swa", rate_key=f"{arm.rate_key} or {cell.written_at('swa', 'lr')}"
         )
@@ -114,7 +114,7 @@ def _ste(arm: ArmPlan) -> ArmPlan:
 def _transfer(arm: ArmPlan) -> ArmPlan:
     cell = arm.cell
     if arm.info.id == "l2_swa":
-        averaging = {"start": 2 * cell.budget // 3 + 1, "swa_lr": arm.recipe.lr / 2}
+        averaging = {"start": 2 * cell.budget // 3 + 1, "swa_lr": arm.recipe.lr / 2, "points": 1}
         arm = replace(arm, settings=narrow(cell.swa, arm.method.Settings, **averaging))
     return _with_recipe(arm, **{"weight_decay": cell.transfer.weight_decay, **arm.method.recipe_defaults})
 

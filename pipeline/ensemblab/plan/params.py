@@ -10,7 +10,9 @@ from ensemblab.config.evaluation import Evaluate
 from ensemblab.config.pixels import Fit, Intensity
 from ensemblab.config.search import Point, Range, Space
 from ensemblab.config.settings import (
+    CropShare,
     Epochs,
+    Interpolation,
     Network,
     Pixels,
     Positive,
@@ -52,6 +54,9 @@ class OwnDataset(Splitting):
 
 class Model(Labelled, Network, Recipe):
     arch: str
+    digest_in_key: bool = True
+    crop_share: CropShare = "auto"
+    interpolation: Interpolation = "auto"
 
 
 class SwaSection(Settings):

@@ -1,17 +1,21 @@
 """From valid parameters to the plan: a job for each arm and seed."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import groupby
 
-from ensemblab.config.catalog import ARCHITECTURES, SOURCES
+from ensemblab.config.catalog import ARCHITECTURES, SOURCES, TIMM
 from ensemblab.config.folds import fold_models, whole_model
 from ensemblab.config.methods import FAMILIES
 from ensemblab.config.numerics import Numerics
 from ensemblab.config.own_networks import network_hash
 from ensemblab.config.specs import DataSpec, Job, Plan, Trial
+from ensemblab.errors import UserError
+from ensemblab.models.weights import licence
 from ensemblab.plan import compare, evaluation, papers, searches
 from ensemblab.plan.arms import ArmPlan
 from ensemblab.plan.cell import narrow
+from ensemblab.plan.dry_run import keeper
 from ensemblab.plan.params import Dataset, OwnDataset, Params
 from ensemblab.study import Study
 
@@ -40,12 +44,16 @@ def make_plan(params: Params, study: Study) -> Plan:
     """`params` must have passed `load.parse_params`."""
     params = _by_fold(params)
     arms = planned_arms(params, study)
-    job_of = _job_maker(params, study)
+    datasets: dict[str, Dataset | OwnDataset] = {**params.datasets, **params.own_datasets}
+    limit = params.trial.images if params.trial else None
+    specs = {
+        name: narrow(dataset, DataSpec, name=name, limit=limit, folds=params.folds, **evaluation.storage(params, name))
+        for name, dataset in datasets.items()
+    }
+    job_of = _job_maker(params, specs, study)
     jobs = list(_jobs(arms, params.seeds, job_of))
     found, tutors = searches.lay_out(arms, shortened_arms(params, study), params, job_of)
     tuned = {heir: f"tuning.ranges.{s.arm.rpartition('/')[2]}.lr" for s in found if "lr" in s.space for heir in s.heirs}
-    datasets: dict[str, Dataset | OwnDataset] = {**params.datasets, **params.own_datasets}
-    limit = params.trial.images if params.trial else None
     return Plan(
         title=params.title,
         seeds=params.seeds,
@@ -58,10 +66,8 @@ def make_plan(params: Params, study: Study) -> Plan:
         methods=papers.wanted_methods(params),
         arms={arm.identity["arm"]: arm.info for arm in arms if "arm" in arm.identity} | compare.ensemble(params),
         labels=_labels(params, [job for _, job in jobs]),
-        datasets=[
-            narrow(dataset, DataSpec, name=name, limit=limit, folds=params.folds, **evaluation.storage(params, name))
-            for name, dataset in datasets.items()
-        ],
+        licences=_licences(arms, study),
+        datasets=list(specs.values()),
         rate_keys={job.folder: tuned.get(job.folder, arm.rate_key) for arm, job in jobs},
         jobs=[job for _, job in jobs],
         searches=found,
@@ -79,8 +85,17 @@ def _by_fold(params: Params) -> Params:
     return params.model_copy(update=grids)
 
 
-def _job_maker(params: Params, study: Study) -> Callable[[ArmPlan, int], Job]:
+def _licences(arms: list[ArmPlan], study: Study) -> dict[str, str]:
+    found = {}
+    for arch in {arm.network.arch: None for arm in arms if arm.network.weights and arm.network.arch.startswith(TIMM)}:
+        with suppress(UserError):  # the dry run says what is wrong with the name
+            found[arch] = licence(arch, study.networks)
+    return found
+
+
+def _job_maker(params: Params, data: dict[str, DataSpec], study: Study) -> Callable[[ArmPlan, int], Job]:
     numerics, digests = Numerics.cached(study), dict[str, str | None]()
+    keeps_of = keeper(data, study)
 
     def job_of(arm: ArmPlan, seed: int) -> Job:
         if (network := arm.network.model_dump_json()) not in digests:
@@ -88,7 +103,7 @@ def _job_maker(params: Params, study: Study) -> Callable[[ArmPlan, int], Job]:
         job = arm.job(
             seed, network_hash=digests[network], precision=params.precision, deterministic=params.deterministic
         )
-        return job.model_copy(update={"revisions": numerics.of(job)})
+        return job.model_copy(update={"revisions": numerics.of(job), "keeps": keeps_of(job, arm.method)})
 
     return job_of
 

@@ -1,6 +1,7 @@
 """What tuning may change in each arm, and its first trials. Every arm gets as many (Dahl et al., 2023)."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 from pydantic import ValidationError
@@ -27,21 +28,36 @@ def searched(arms: list[ArmPlan]) -> dict[str, ArmPlan]:
 
 
 def space(arm: ArmPlan, folder: str, params: Params) -> dict[str, Space]:
-    """The method's ranges, then the user's: for all, for its method, for the arm.
+    """The method's ranges, then the user's: for all, for its method, for the arm. What has no effect is left out.
 
     What defines a variant is tuned only by a range under the arm's own name. The rate always is.
     """
-    own, found = folder.rpartition("/")[2], dict[str, Space](lr=ANY_RATE)
-    found |= {name: values for name, values in arm.method.search.items() if name not in arm.pinned}
+    own, asked = folder.rpartition("/")[2], dict[str, Space | None]()
     for name in _names(arm, folder):
         for setting, written in params.tuning.ranges.get(name, {}).items():
-            if written is None:
-                found.pop(setting, None)
-            elif name != own and setting in arm.pinned - {"lr"}:
-                continue
-            elif name != "all" or setting in (*Recipe.model_fields, *arm.method.Settings.model_fields):
-                found[setting] = written
-    return found
+            free = name == own or written is None or setting not in arm.pinned - {"lr"}
+            if free and (name != "all" or setting in _written(arm)):
+                asked[setting] = written
+    # The user's ranges can give a setting an effect, or take it away.
+    inert = [_inert(arm)]
+    for point in _extremes(asked):
+        with suppress(ValidationError):  # `trial_arms` reports it
+            inert.append(_inert(at_point(arm, point)))
+    found = {name: values for name, values in arm.method.search.items() if name not in arm.pinned.union(*inert)}
+    unused = set.intersection(*inert)
+    return {name: values for name, values in ({"lr": ANY_RATE} | found | asked).items() if values and name not in unused}
+
+
+def _inert(arm: ArmPlan) -> set[str]:
+    recipe = arm.recipe
+    holds = {"nesterov": recipe.optimizer != "sgd", "pad": recipe.min_area < 1, "decay_all": not recipe.weight_decay}
+    return {name for name in holds if holds[name]} | set(arm.method.inert(arm.settings, recipe))
+
+
+def _extremes(ranges: Mapping[str, Space | None]) -> list[Point]:
+    """Each listed value, and each range's ends."""
+    ends = {name: [each.low, each.high] if isinstance(each, Range) else each or [] for name, each in ranges.items()}
+    return [{name: value} for name in ends for value in ends[name] if ranges[name] != ANY_RATE]
 
 
 def _names(arm: ArmPlan, folder: str) -> list[str]:
@@ -134,9 +150,7 @@ def trial_arms(short: list[ArmPlan], params: Params) -> Iterator[ArmPlan]:
             elif setting not in settings:
                 faults.append(unknown(f"tuning.ranges.{name}", setting, sorted(settings - {"epochs"})))
     for folder, arm in () if faults else arms.items():
-        ranges = {name: values for name, values in space(arm, folder, params).items() if values != ANY_RATE}
-        ends = {name: [each.low, each.high] if isinstance(each, Range) else each for name, each in ranges.items()}
-        tried = [(f"tuning.ranges.{folder.rpartition('/')[2]}", {name: v}) for name in ends for v in ends[name]]
+        tried = [(f"tuning.ranges.{folder.rpartition('/')[2]}", p) for p in _extremes(space(arm, folder, params))]
         for where, point in (*tried, *((f"tuning.points.{folder}", p) for p in params.tuning.points.get(folder, ()))):
             try:
                 yield replace(at_point(arm, point), where=where)

@@ -16,7 +16,7 @@ def plan_study(study: Study) -> Plan:
     written = study.params.read_bytes()
     require_pinned_numerics(study)
     gc.disable()  # importing torch makes many objects and no garbage
-    from ensemblab.plan.dry_run import dry_run_networks
+    from ensemblab.plan.dry_run import dry_run_networks, pin_weights
     from ensemblab.plan.load import load_params
     from ensemblab.plan.planner import make_plan
 
@@ -24,6 +24,8 @@ def plan_study(study: Study) -> Plan:
     gc.enable()
     plan = make_plan(load_params(study), study)
     dry_run_networks(plan, study)
+    if pin_weights(plan, study):  # their digests go into the keys
+        plan = make_plan(load_params(study), study)
     # DVC hashes a stage's inputs when it ends, and would take this plan for that of the edited ones.
     now, networks = Numerics.cached(study), {job.network_hash: job.network for job in plan.jobs}
     if (
@@ -35,6 +37,8 @@ def plan_study(study: Study) -> Plan:
     write_plan(plan, study)
     tuning = f", after {sum(search.count for search in plan.searches)} trials of tuning" * bool(plan.searches)
     print(f"{len(plan.jobs)} jobs, {sum(job.recipe.epochs for job in plan.jobs):,} epochs{tuning}")
+    for arch, licence in plan.licences.items():
+        print(f"The licence of the weights of {arch} is {licence}.")
     return plan
 
 

@@ -67,7 +67,7 @@ def pick_recipe(
     settings: dict[str, Any]
     if size.crop:
         family, model, arms = "transfer", "resnet50" if gpu else "resnet18", ["probe", *size.arms]
-        own["size"] = size.crop * 8 // 7
+        own["size"] = int(size.crop / 0.95)  # the crop share of these weights, so that no batch is resized
         settings = {"arch": f"timm/{model}.a1_in1k", "weights": "pretrained", "epochs": size.epochs, "crop": size.crop}
         settings |= FINE_TUNING
         params["transfer"]["weight_decay"] = settings["weight_decay"]

@@ -18,7 +18,7 @@ from ensemblab.data.preprocessing import Preprocessing
 from ensemblab.data.store import SPLITS, Data, Split
 from ensemblab.data.transforms import Transform
 from ensemblab.errors import UserError, explain
-from ensemblab.models.body import Body
+from ensemblab.models.classifier import Body
 from ensemblab.models.build import build_network
 from ensemblab.runs.record import SplitName
 from ensemblab.training.device import Runtime
@@ -135,9 +135,8 @@ class JobContext:
         network = build_network(start, len(info.classes), channels, preprocessing.size, networks)
         if teacher:
             network.load_state_dict(load_file(teacher))
-        # A pretrained backbone expects its inputs scaled as they were in its own training.
-        if spec.weights and (own := getattr(network, "pretrained_cfg", None)):
-            preprocessing = preprocessing.model_copy(update={"mean": list(own["mean"]), "std": list(own["std"])})
+        own = getattr(network, "pretrained_cfg", {}) if spec.weights else {}
+        preprocessing = preprocessing.for_backbone(spec, own)
         return preprocessing, network
 
 

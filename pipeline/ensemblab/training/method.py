@@ -3,9 +3,10 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -21,7 +22,8 @@ from ensemblab.training.metrics import scores
 from ensemblab.training.optimizer import Optimizer
 from ensemblab.training.schedules import scheduled
 
-Fault = tuple[str, str]  # a setting's name, or "" for the whole arm, and what is wrong
+Faults = Iterator[tuple[str, str]]  # a setting's name, or "" for the whole arm, and what is wrong
+Count = Annotated[int, Field(ge=2, le=256)]  # of members, passes or samples
 
 
 @dataclass
@@ -57,20 +59,33 @@ class Method:
         pass
 
     def __init__(self, bench: JobContext, model: nn.Module | None = None) -> None:
-        self.bench, self.recipe, self.classes = bench, bench.job.recipe, len(bench.data.info.classes)
-        self.settings: Any = self.Settings.model_validate(bench.job.settings, strict=False)
-        self.pretrained = bool(bench.job.network.weights or bench.job.teacher)
+        self.bench = bench
+        self._read_job(bench.job, len(bench.data.info.classes))
         self.steps = self.recipe.epochs * bench.steps_per_epoch
         self.steps_done = torch.zeros((), dtype=torch.int64, device=bench.runtime.device)
         if bench.job.teacher or self.starts_from:
             self.teacher = copy.deepcopy(bench.network).eval().requires_grad_(False)
         self.model = (self.build(bench.network) if model is None else model).to(bench.runtime.device)
         self.state = nn.ModuleDict({"model": self.model})
+        self.__post_init__()
+
+    def _read_job(self, job: Job, classes: int) -> None:
+        self.recipe, self.classes, self._keeps = job.recipe, classes, job.keeps
+        self.settings: Any = self.Settings.model_validate(job.settings, strict=False)
+        self.pretrained = bool(job.network.weights or job.teacher or "trained" in job.keeps)
+
+    def __post_init__(self) -> None:
+        """Whatever else the method needs, once `model` is built."""
 
     @classmethod
-    def check(cls, job: Job, settings: Any, network: Architecture | None, validated: bool) -> Iterator[Fault]:
+    def check(cls, job: Job, settings: Any, network: Architecture | None, validated: bool) -> Faults:
         """What cannot work, for the plan to refuse. `network` is a built-in one's facts."""
         yield from ()
+
+    @classmethod
+    def inert(cls, settings: Any, recipe: config.Recipe) -> set[str]:
+        """The settings and keys of the recipe that the others leave without effect, so that tuning skips them."""
+        return set()
 
     def build(self, network: nn.Module) -> nn.Module:
         """The model to train, from the network with its starting weights."""
@@ -108,7 +123,10 @@ class Method:
 
     def evaluate(self, epoch: int) -> Row:
         """The epoch's held-out metrics. The clock is stopped, so weights are saved here too."""
-        return scores("heldout", pool(self.bench.heldout_logits(self.model)), self.bench.heldout_labels)
+        return self.heldout_scores(self.model)
+
+    def heldout_scores(self, model: nn.Module, prefix: str = "heldout") -> Row:
+        return scores(prefix, pool(self.bench.heldout_logits(model)), self.bench.heldout_labels)
 
     def batchnorm_passes(self) -> int:
         """How often the result needs BatchNorm's statistics recomputed, which counts among the training FLOPs."""
@@ -153,9 +171,7 @@ class Method:
     def surgery(cls, job: Job, classes: int) -> Callable[[nn.Module], nn.Module]:
         """`build`, without data or a device, for trying it on a network before anything trains."""
         sketch = cls.__new__(cls)
-        sketch.recipe, sketch.classes = job.recipe, classes
-        sketch.pretrained = bool(job.network.weights or job.teacher)
-        sketch.settings = cls.Settings.model_validate(job.settings, strict=False)
+        sketch._read_job(job, classes)
         return sketch.build
 
 

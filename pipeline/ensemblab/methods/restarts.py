@@ -1,30 +1,25 @@
-"""The budget in M stretches of B/M, to the step, with a member at the end of each."""
+"""The budget in M parts of B/M, to the step, with a member at the end of each."""
 
 from bisect import bisect_right
-from typing import Annotated
-
-from pydantic import Field
 
 from ensemblab.errors import warn
 from ensemblab.models.members import pool
 from ensemblab.runs.record import Row
-from ensemblab.training.context import JobContext
-from ensemblab.training.method import Delivery, Method
-from ensemblab.training.metrics import accuracy, scores
+from ensemblab.training.method import Count, Delivery, Method
+from ensemblab.training.metrics import accuracy
 from ensemblab.training.optimizer import Optimizer
 
 
-class Stretches(Method):
-    """Each stretch has the whole schedule. A method says in `restart` what the next one starts from."""
+class Restarts(Method):
+    """Each part has the whole schedule. A method says in `restart` what the next one starts from."""
 
     can_teach = False
     search = {"members": [2, 3, 4, 6]}
 
     class Settings(Method.Settings):
-        members: Annotated[int, Field(ge=2, le=256)] = 4
+        members: Count = 4
 
-    def __init__(self, bench: JobContext) -> None:
-        super().__init__(bench)
+    def __post_init__(self) -> None:
         count = min(self.settings.members, self.steps)
         self.edges = [self.steps * k // count for k in range(count + 1)]
         self.members = [f"member{k}" for k in range(1, len(self.edges))]
@@ -51,7 +46,7 @@ class Stretches(Method):
         before, now = (bisect_right(self.edges, step) - 1 for step in (done - self.bench.steps_per_epoch, done))
         # Where a member ends with the epoch, the model has already been restarted.
         latest = self.predictor([self.members[now - 1]]) if done in self.edges else self.model
-        row = scores("heldout", self.bench.heldout_logits(latest), self.bench.heldout_labels)
+        row = self.heldout_scores(latest)
         return row | ({"members_finished": now, **self.together(self.members[:now])} if now > before else {})
 
     def together(self, names: list[str]) -> Row:
