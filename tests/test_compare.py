@@ -12,7 +12,7 @@ from PIL import Image
 
 from ensemblab.config.keys import key
 from ensemblab.errors import UserError
-from ensemblab.export.predict import write_predictions
+from ensemblab.export.predictor import write_predictions
 from ensemblab.export.write import export_run
 from ensemblab.plan.load import parse_params
 from ensemblab.plan.planner import make_plan

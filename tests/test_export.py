@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from contextlib import chdir
 
 import numpy as np
 import psutil
@@ -16,10 +17,12 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 from scipy.special import softmax
+from typer.testing import CliRunner
 
+from ensemblab.cli.app import app
 from ensemblab.data.store import read_data
 from ensemblab.errors import UserError
-from ensemblab.export.predict import write_predictions
+from ensemblab.export.predictor import write_predictions
 from ensemblab.export.write import export_run
 from ensemblab.runs.folder import read_run
 from jobs import job_of, prepared, train
@@ -61,7 +64,8 @@ def exported_logits(study, folders):
 @pytest.fixture(scope="module")
 def model(trained, tmp_path_factory):
     folder = tmp_path_factory.mktemp("export") / "my model"
-    run(trained[0], "ensemblab", "export", INE, folder)
+    with chdir(trained[0].root):
+        assert CliRunner().invoke(app, ["export", INE, str(folder)]).exit_code == 0
     return folder
 
 
@@ -104,12 +108,13 @@ def test_predict_gives_the_runs_probabilities_and_names_unreadable_files_at_the_
     (tmp_path / "Thumbs.db").write_text("clutter")
     (tmp_path / "empty.jpg").touch()
     output = io.StringIO()
-    with pytest.raises(UserError, match=r"(?s)1 of 3 images.*empty.jpg"):
+    with pytest.raises(OSError, match=r"(?s)1 of 3 images.*empty.jpg"):
         write_predictions(model, [tmp_path], 1, output)
     rows, expected = list(csv.DictReader(output.getvalue().splitlines())), softmax(logits_of(study, INE)[:2], -1)
     assert [int(row["label"]) for row in rows] == expected.argmax(-1).tolist()
     assert [float(row["probability"]) for row in rows] == pytest.approx(expected.max(-1), abs=1e-5)
-    assert len(run(study, "ensemblab", "predict", model, tmp_path / "sub", "--top", "2").stdout.splitlines()) == 3
+    done = CliRunner().invoke(app, ["predict", str(model), str(tmp_path / "sub"), "--top", "2"])
+    assert (done.exit_code, len(done.stdout.splitlines())) == (0, 3)
 
 
 def test_the_mlflow_model_answers_under_mlflow_models_serve(trained, model, tmp_path):

@@ -12,7 +12,7 @@ import pytest
 
 from ensemblab import load_export
 from ensemblab.errors import UserError
-from ensemblab.export.predict import write_predictions
+from ensemblab.export.predictor import write_predictions
 from ensemblab.export.write import export_run
 from ensemblab.runs.folder import weights_file
 from jobs import job_of, prepared, train
@@ -90,7 +90,7 @@ def test_a_disk_that_fills_at_the_very_end_is_named_and_gets_its_space_back(trai
         return rename(path, target)
 
     monkeypatch.setattr(Path, "rename", full)
-    with pytest.raises(UserError, match="The disk is full, so nothing was exported"):
+    with pytest.raises(UserError, match=r"Nothing was exported.*No space left"):
         export_run(trained[0], SGD, tmp_path / "model")
     assert list(tmp_path.iterdir()) == []
 

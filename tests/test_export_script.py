@@ -2,12 +2,14 @@
 
 import io
 import json
+import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pillow_heif
 import pytest
 import tifffile
 import torch
@@ -20,14 +22,14 @@ from scipy.special import log_softmax, softmax
 from ensemblab import load_export
 from ensemblab.analysis.results import collect_results
 from ensemblab.errors import UserError
-from ensemblab.export import classify
-from ensemblab.export.predict import write_predictions
+from ensemblab.export.classify import write_csv
+from ensemblab.export.predictor import write_predictions
 from ensemblab.export.write import export_run
 from ensemblab.runs.folder import read_run
 from ensemblab.runs.planned import read_planned
-from ensemblab.sources.images import load_image
 from jobs import train_all
 from studies import make_study, tiny_params
+from test_sources_files import HEIC
 
 OWN_METHOD = """
 from torch import nn
@@ -73,7 +75,7 @@ def photos(tmp_path_factory):
     swapped = srgb.replace(b"rXYZ", b"____").replace(b"bXYZ", b"rXYZ").replace(b"____", b"bXYZ")
     rgb.save(folder / "profile.jpg", icc_profile=swapped)
     rgb.save(folder / "damaged profile é.png", icc_profile=b"nonsense")
-    pillow_heif.from_pillow(rgb).save(folder / "phone.heic")
+    shutil.copy(HEIC, folder)
     for name, values in {"grey": deep[..., 0], "rgb": deep[..., :3], "rgba": deep * np.uint16([1, 1, 1, 17])}.items():
         (folder / f"deep {name}.png").write_bytes(png_encode(values.copy()))
     Image.fromarray(deep[..., 0] * 17).save(folder / "deep.pgm")
@@ -109,42 +111,35 @@ def exported(tmp_path_factory):
 
 
 def script(model, *arguments):
-    absent = "ensemblab timm torchvision mlflow " + ("torch" if "--onnx" in arguments else "onnxruntime")
+    absent = "ensemblab timm torchvision mlflow " + ("torch" if (model / "model.onnx").exists() else "onnxruntime")
     command = [sys.executable, "-c", WITHOUT, absent, model / "classify.py", *arguments]
     return subprocess.run(command, capture_output=True, encoding="utf-8", check=False)
 
 
-@pytest.mark.parametrize("fit", RUNS)
-@pytest.mark.parametrize(("shape", "intensity"), [((12, 12, 3), None), ((9, 14, 1), None), ((12, 12, 3), (99, 3000))])
-def test_the_script_reads_the_very_pixels_that_preparation_does(photos, fit, shape, intensity):
-    stated = {"shape": shape, "fit": fit, "intensity": intensity, "fit_filter": "bicubic"}
-    for path in photos:
-        expected = load_image(path, shape, how=fit, intensity=intensity)
-        np.testing.assert_array_equal(classify.read(path, stated), expected, path.name)
-
-
-def test_the_script_refuses_what_it_would_misread(tmp_path):
-    stated = {"shape": (4, 4, 3), "fit": "crop", "intensity": None, "fit_filter": "bicubic"}
-    tifffile.imwrite(tmp_path / "float.tif", np.full((4, 4), 0.5, np.float32))
-    tifffile.imwrite(tmp_path / "bands.tif", np.ones((4, 4, 3), "u1"), photometric="minisblack", planarconfig="contig")
-    for name, cause in {"float.tif": "no fixed range", "bands.tif": "further bands"}.items():
-        with pytest.raises(ValueError, match=cause):
-            classify.read(tmp_path / name, stated)
-    assert classify.read(tmp_path / "float.tif", stated | {"intensity": [0, 2]}).max() == 64
-
-
-@pytest.mark.parametrize(("fit", "flags"), [("crop", []), ("pad", ["--onnx", "--calibrated"]), ("squash", [])])
+@pytest.mark.parametrize(("fit", "flags"), [("crop", []), ("pad", ["--calibrated"])])
 def test_the_script_agrees_with_predict_where_ensemblab_cannot_be_imported(exported, photos, tmp_path, fit, flags):
     model = exported[2] / fit
     (tmp_path / "empty.jpg").touch()
-    done = script(model, *flags, tmp_path / "empty.jpg", *photos)
-    assert (done.returncode, done.stderr.splitlines()[-1].split(":")[0]) == (1, str(tmp_path / "empty.jpg"))
+    done = script(model, *flags, tmp_path, photos[0].parent)
+    assert (done.returncode, done.stderr.splitlines()[-1].split(":")[0].strip()) == (1, str(tmp_path / "empty.jpg"))
     write_predictions(model, photos, 1, output := io.StringIO(), calibrated="--calibrated" in flags)
     found, expected = (pd.read_csv(io.StringIO(text)) for text in (done.stdout, output.getvalue()))
     pd.testing.assert_frame_equal(found, expected, atol=1e-5, rtol=0)
     assert set(found.label) > {"'=1+1"}
     stated = json.loads((model / "model.json").read_bytes())["preprocessing"]
     assert [stated[key] for key in ("fit", "fit_filter", "resize_filter")] == [fit, "bicubic", "bilinear"]
+
+
+def test_labels_and_paths_stay_text_in_a_spreadsheet_and_numbers_stay_numbers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("=a.png", os.fsdecode(b"\xe9.png")):
+        Image.new("L", (4, 4)).save(name)
+    stated = {"shape": (4, 4, 1), "fit": "pad", "intensity": None}
+    model = {"classes": ["-1", "+2.5", "-1+A1", "@a", "\t=1"], "preprocessing": stated}
+    write_csv([Path()], model, lambda images: np.zeros((len(images), 5)), 5, output := io.StringIO())
+    rows = pd.read_csv(io.StringIO(output.getvalue()), dtype=str)
+    assert rows.label[:5].tolist() == ["-1", "+2.5", "'-1+A1", "'@a", "'\t=1"]
+    assert rows.path[::5].tolist() == ["./=a.png", r"\xe9.png"]
 
 
 def test_the_script_refuses_a_damaged_program_and_what_the_export_lacks(exported, photos, tmp_path):

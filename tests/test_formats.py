@@ -22,7 +22,7 @@ from ensemblab.config.pin import read_pin
 from ensemblab.config.plan import read_plan
 from ensemblab.errors import UserError
 from ensemblab.evaluation.evaluate import due_evaluations, evaluate
-from ensemblab.export.predict import write_predictions
+from ensemblab.export.predictor import write_predictions
 from ensemblab.export.write import export_run
 from ensemblab.migrate.defaults import migrated_params
 from ensemblab.plan.load import load_params
@@ -85,8 +85,10 @@ def test_each_of_its_results_is_evaluated_from_its_weights_as_it_was_scored(stor
 
 
 def test_its_parameters_still_plan_the_jobs_that_it_ran(stored):
-    planned = make_plan(load_params(stored), stored).jobs
-    assert set(map(key, read_plan(stored).jobs)) <= set(map(key, planned))
+    stored.params.write_text(migrated_params(stored)[0])
+    planned = make_plan(load_params(stored), stored)
+    assert set(map(key, read_plan(stored).jobs)) <= set(map(key, planned.jobs))
+    assert planned.datasets == read_plan(stored).datasets
 
 
 def test_its_exported_model_and_a_new_export_of_its_run_predict_what_it_predicted(stored):

@@ -13,7 +13,7 @@ from ensemblab.cli.studies import init
 from ensemblab.errors import UserError
 from ensemblab.plan.load import load_params, parse_params
 from ensemblab.plan.planner import make_plan
-from ensemblab.sources.survey import Survey
+from ensemblab.sources.own import Survey
 from ensemblab.studies import estimate, sizing
 from ensemblab.studies.recipe import Size, further_arms, pick_recipe, usual_size
 from ensemblab.studies.scaffold import presets
@@ -73,7 +73,7 @@ def test_photos_get_the_released_keys_and_run_names_with_plain_training_once(tmp
 def test_what_the_survey_finds_reaches_the_study(tmp_path, machine):
     init(tmp_path / "study", data=photos(tmp_path / "scans", (70, 210), (12, 3), np.uint16))
     plan = plan_of(tmp_path / "study")
-    assert (plan.datasets[0].fit, plan.datasets[0].intensity, plan.score) == ("pad", "auto", "balanced_accuracy")
+    assert (plan.datasets[0].fit, plan.datasets[0].intensity, plan.score) == ("pad", None, "balanced_accuracy")
     assert all(job.recipe.balanced for job in plan.jobs)
 
 

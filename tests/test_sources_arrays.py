@@ -16,7 +16,7 @@ from ensemblab.sources.listing import Listing
 from ensemblab.sources.npz import list_npz
 from ensemblab.sources.prepare import SAMPLE, prepare
 from ensemblab.sources.splits import cap, draw_splits
-from ensemblab.sources.survey import Survey, survey
+from ensemblab.sources.own import Survey, survey
 from ensemblab.study import Study
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (9, 8, 6, 3), np.uint8)

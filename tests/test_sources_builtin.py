@@ -24,7 +24,7 @@ from ensemblab.config.catalog import SOURCES
 from ensemblab.config.specs import DataSpec
 from ensemblab.data.store import read_data
 from ensemblab.errors import UserError
-from ensemblab.sources import builtin, downloads
+from ensemblab.sources import builtin
 from ensemblab.sources.prepare import prepare
 from ensemblab.study import Study
 
@@ -162,8 +162,8 @@ def test_an_interrupted_download_leaves_nothing_and_the_next_try_works(site, mon
     serve_aircraft(site)
     site.fault = fault
     with monkeypatch.context() as patch:
-        patch.setattr(downloads, "SILENCE_SECONDS", 0.2)
-        with pytest.raises(UserError, match="Could not download"):
+        patch.setattr(builtin, "SILENCE_SECONDS", 0.2)
+        with pytest.raises(UserError, match=r"Could not download|cannot be unpacked"):
             prepared(source)
     assert [path for path in site.cache.iterdir() if path.suffix != ".lock"] == []
     site.fault = None
@@ -291,20 +291,13 @@ def test_imagenet_is_tested_on_val_and_ignores_a_supplied_meta_bin(site, monkeyp
     assert shades(prepared("imagenet", size=8)) == [{1: machine, 2: bird}, {}, {3: bird, 4: machine}]
 
 
-def test_unpacking_needs_no_filter_from_tarfile(site, monkeypatch, prepared):
-    for name in ("extract", "extractall"):  # they take no `filter` before Python 3.11.4, and are unsafe without
-        monkeypatch.delattr(tarfile.TarFile, name)
-    serve_aircraft(site)
-    assert shades(prepared("aircraft"))[0] == {1: "A 300", 2: "DC-3"}
-
-
 def test_a_whole_download_outlives_a_failure_to_unpack_it(site, monkeypatch, prepared):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     serve_cifar(site, monkeypatch)
     with monkeypatch.context() as patch:
-        patch.setattr(downloads, "_untar", full)
+        patch.setattr(builtin, "unpack", full)
         with pytest.raises(OSError, match="No space"):
             prepared("cifar10")
     assert (len(prepared("cifar10").train), site.sent) == (2, 1)
@@ -313,13 +306,13 @@ def test_a_whole_download_outlives_a_failure_to_unpack_it(site, monkeypatch, pre
 def test_a_download_is_not_kept_if_its_spec_changes_meanwhile(site, monkeypatch, prepared, tmp_path):
     serve_aircraft(site)
     fetch = builtin.fetch
-    monkeypatch.setattr(builtin, "fetch", lambda files: (fetch(files), put(tmp_path, {"plan/data/a.json": b"{}"})))
+    monkeypatch.setattr(builtin, "fetch", lambda file: (fetch(file), put(tmp_path, {"plan/data/a.json": b"{}"})))
     with pytest.raises(UserError, match=r"a\.json changed while the stage ran"):
         prepared("aircraft")
 
 
 def test_an_archive_writes_nothing_outside_its_folder(site, prepared):
     site.files["fgvc-aircraft-2013b.tar.gz"] = tar({"../stray.txt": b""})
-    with pytest.raises(UserError, match="damaged"):
+    with pytest.raises(UserError, match="leads outside"):
         prepared("aircraft")
     assert not list(site.cache.rglob("stray.txt"))

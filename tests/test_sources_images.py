@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from ensemblab.errors import UserError
-from ensemblab.sources.images import find_images, load_image
+from ensemblab.sources.images import UnreadableError, find_images, load_image
 
 RED, GREEN, BLUE, WHITE = (255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 255)
 CORNERS = np.array([[RED, GREEN], [BLUE, WHITE]], np.uint8)
@@ -78,12 +77,12 @@ def test_a_colour_profile_is_honoured_and_a_damaged_one_ignored(tmp_path):
         np.testing.assert_allclose(load_image(tmp_path / "a.png", (8, 8, 3))[0, 0].astype(int), shown, atol=2)
 
 
-def test_a_wide_image_is_cut_to_its_centre_and_not_squeezed():
+def test_a_wide_image_is_cut_to_its_centre_and_not_squeezed(tmp_path):
     wide = np.zeros((40, 120, 3), np.uint8)
     wide[:, 30:90] = GREEN
-    Image.fromarray(wide).save(stream := io.BytesIO(), "PNG")
-    assert (load_image(stream, (10, 10, 3)) == GREEN).all()
-    assert (load_image(stream, (10, 8, 1)) == np.full((10, 8, 1), 150)).all()  # BT.601: 0.587 × 255
+    Image.fromarray(wide).save(path := tmp_path / "a.png")
+    assert (load_image(path, (10, 10, 3)) == GREEN).all()
+    assert (load_image(path, (10, 8, 1)) == np.full((10, 8, 1), 150)).all()  # BT.601: 0.587 × 255
 
 
 def test_an_image_of_the_stored_size_is_not_altered(tmp_path):
@@ -97,7 +96,7 @@ def test_a_truncated_file_is_refused_by_name(tmp_path, suffix):
     path = tmp_path / f"cut.{suffix}"
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)).save(path)
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
-    with pytest.raises(UserError, match=f"cut.{suffix}: "):
+    with pytest.raises(UnreadableError, match=f"cut.{suffix}: "):
         load_image(path, (8, 8, 3))
 
 
@@ -107,23 +106,24 @@ def test_a_truncated_file_is_refused_by_name(tmp_path, suffix):
 )
 def test_a_file_that_is_no_readable_image_says_why(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)
-    with pytest.raises(UserError, match=f"{name}: .*{cause}"):
+    with pytest.raises(UnreadableError, match=f"{name}: .*{cause}"):
         load_image(tmp_path / name, (8, 8, 3))
 
 
 def test_float_pixels_are_refused(tmp_path):
     Image.fromarray(np.full((8, 8), 0.5, np.float32)).save(tmp_path / "a.tif")
-    with pytest.raises(UserError, match="no fixed range"):
+    with pytest.raises(UnreadableError, match="floats"):
         load_image(tmp_path / "a.tif", (8, 8, 3))
 
 
 @pytest.mark.parametrize("side", [9_000, 50_000])
-def test_a_huge_image_is_refused_from_its_header(side):
+def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
     Image.new("RGB", (1, 1)).save(stream := io.BytesIO(), "BMP")
     header = bytearray(stream.getvalue())
     struct.pack_into("<ii", header, 18, side, side)
-    with pytest.raises(UserError, match="limit of 80,000,000 pixels"):
-        load_image(io.BytesIO(header), (8, 8, 3))
+    (tmp_path / "a.bmp").write_bytes(header)
+    with pytest.raises(UnreadableError, match="limit of 80,000,000 pixels"):
+        load_image(tmp_path / "a.bmp", (8, 8, 3))
 
 
 def test_finding_images_goes_into_folders_and_skips_clutter(tmp_path):
@@ -136,7 +136,7 @@ def test_finding_images_goes_into_folders_and_skips_clutter(tmp_path):
 
 def test_a_link_back_to_a_parent_folder_is_refused(tmp_path):
     (tmp_path / "again").symlink_to(tmp_path)
-    with pytest.raises(UserError, match="again is a link"):
+    with pytest.raises(UnreadableError, match="again is a link"):
         find_images(tmp_path)
 
 

@@ -1,11 +1,13 @@
-"""Data sets as they are published and unpacked. As in test_sources_photos, an image's shade tells where it ended up."""
+"""Data sets as they are published and unpacked."""
+
+import os
 
 import pytest
 
 from ensemblab.errors import UserError
-from test_sources_photos import paint, prepared
+from listed import listed, paint
 
-PETS = {"train": {1: "cat", 2: "dog"}, "val": {}, "test": {3: "cat", 4: "dog"}}
+PETS = {"train": {1: "cat", 2: "dog"}, "test": {3: "cat", 4: "dog"}}
 
 
 @pytest.fixture
@@ -39,12 +41,12 @@ def labels(splits):
 )
 def test_splits_are_read_under_other_names_and_inside_wrappers(root, train, test):
     paint(root, pets(train, test))
-    assert prepared(root)[0] == PETS
+    assert listed(root) == PETS
 
 
 def test_unlabelled_images_beside_the_splits_are_left_out_with_a_warning(root, capsys):
     paint(root, pets("seg_train/seg_train", "seg_test/seg_test") | {"seg_pred/seg_pred/9.png": 9})
-    assert prepared(root)[0] == PETS
+    assert listed(root) == PETS
     assert "these are not: seg_pred" in capsys.readouterr().err
 
 
@@ -62,7 +64,7 @@ def test_unlabelled_images_beside_the_splits_are_left_out_with_a_warning(root, c
 def test_splits_that_cannot_be_read_are_never_taken_for_classes(root, images, cause):
     paint(root, images)
     with pytest.raises(UserError, match=cause):
-        prepared(root)
+        listed(root)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +77,7 @@ def test_splits_that_cannot_be_read_are_never_taken_for_classes(root, images, ca
 )
 def test_sub_folders_that_could_be_the_classes_or_the_splits_get_a_warning(root, capsys, outer, inner, doubt):
     paint(root, {f"{first}/{second}/1.png": 1 for first in outer for second in inner})
-    prepared(root)
+    listed(root)
     assert doubt in capsys.readouterr().err
 
 
@@ -95,28 +97,28 @@ def test_sub_folders_that_could_be_the_classes_or_the_splits_get_a_warning(root,
 def test_classes_may_be_named_like_splits(root, inside, classes):
     shades = {10 * k + n: name for k, name in enumerate(classes) for n in range(3)}
     paint(root, {f"{inside}{name}/{shade}.png": shade for shade, name in shades.items()})
-    assert labels(prepared(root)[0]) == {shade: name.partition("/")[0] for shade, name in shades.items()}
+    assert labels(listed(root)) == {shade: name.partition("/")[0] for shade, name in shades.items()}
 
 
 @pytest.mark.parametrize("header", ["id,label", "image_id,label", "Image Name,Category", "id,breed"])
 @pytest.mark.parametrize("folder", ["", "images/", "train/train/"])
 def test_ids_find_their_images_without_extension_or_folder(root, header, folder):
     paint(root, {f"{folder}007.png": 1, f"{folder}1.2.BMP": 2, f"{folder}c.tif": 3, f"{folder}d.png": 4})
-    splits, _ = prepared(root, f"{header}\n007,cat\n1.2,dog\nc,cat\nd.png,dog\n")
+    splits = listed(root, f"{header}\n007,cat\n1.2,dog\nc,cat\nd.png,dog\n")
     assert labels(splits) == {1: "cat", 2: "dog", 3: "cat", 4: "dog"}
 
 
 def test_an_id_beside_a_path_is_only_an_id(root):
     paint(root, {"1.png": 1, "2.png": 2, "3.png": 3})
-    splits, _ = prepared(root, "id,filename,label,category\n3,1.png,cat,x\n1,2.png,dog,x\n2,3.png,dog,x\n")
+    splits = listed(root, "id,filename,label,category\n3,1.png,cat,x\n1,2.png,dog,x\n2,3.png,dog,x\n")
     assert labels(splits) == {1: "cat", 2: "dog", 3: "dog"}
 
 
 def test_an_id_that_is_in_two_splits_folders_goes_by_its_split(root):
     paint(root, {"train/1.png": 1, "train/2.png": 2, "test/1.png": 3, "test/2.png": 4})
-    assert prepared(root, "id,label,split\n1,cat,train\n2,dog,train\n1,cat,test\n2,dog,test\n")[0] == PETS
+    assert listed(root, "id,label,split\n1,cat,train\n2,dog,train\n1,cat,test\n2,dog,test\n") == PETS
     with pytest.raises(UserError, match=r"line 2: 1 could be any of test/1\.png, train/1\.png"):
-        prepared(root, "id,label\n1,cat\n2,dog\n")
+        listed(root, "id,label\n1,cat\n2,dog\n")
 
 
 def test_a_missing_image_gets_no_stand_in(root):
@@ -124,7 +126,7 @@ def test_a_missing_image_gets_no_stand_in(root):
     for rows in ("1,cat\n2,dog\n", "3,cat\n2,dog\n"):
         (root / "trainLabels.csv").write_text(f"id,label\n{rows}")
         with pytest.raises(UserError, match=r"mending:\n  line 3: there is no file [^\n]*$"):
-            prepared(root / "trainLabels.csv")
+            listed(root / "trainLabels.csv")
 
 
 @pytest.mark.parametrize(
@@ -141,14 +143,14 @@ def test_each_split_folder_may_hold_its_own_table(root, capsys, name, folder, ta
     paint(root, {f"test/{folder}a.png": 3, f"test/{folder}b.png": 4})
     for split in ("train", "test"):
         (root / split / name).write_bytes(table.encode())
-    assert prepared(root)[0] == PETS
+    assert listed(root) == PETS
     assert f"does not list these, which are not read: train/{folder}unlisted.png" in capsys.readouterr().err
 
 
 def test_class_folders_outrank_a_table_beside_them_and_say_so(root, capsys):
     paint(root, pets("train", "test"))
     (root / "train" / "metadata.csv").write_text("file_name,label\ncat/1.png,0\ndog/2.png,1\n")
-    assert prepared(root)[0] == PETS
+    assert listed(root) == PETS
     assert "metadata.csv is not read" in capsys.readouterr().err
 
 
@@ -158,7 +160,6 @@ def test_class_folders_outrank_a_table_beside_them_and_say_so(root, capsys):
         ("filename,cat,dog\na.png,1,1\nb.png,0,0\n", r"(?s)line 2: .*only one label.*line 3: no label"),
         ("filename,cat,dog\na.png,1,0\nb.png,0,#N/A\nc.png,0,1\n", "line 3: .* 0 or 1, not `#N/A`"),
         ("filename,label\na.png,cat\n../test/a.png,dog\n", r"line 3: \.\./test/a\.png is not among the images"),
-        ("filename,label,group\na.png,cat,p1\nb.png,dog,p2\n", "more than one split: `p1`, `p2`"),
     ],
 )
 def test_a_faulty_table_in_a_split_folder_says_why(root, table, cause):
@@ -166,4 +167,38 @@ def test_a_faulty_table_in_a_split_folder_says_why(root, table, cause):
     for split in ("train", "test"):
         (root / split / "metadata.csv").write_text(table)
     with pytest.raises(UserError, match=cause):
-        prepared(root)
+        listed(root)
+
+
+@pytest.mark.parametrize("test", ["test", "test/test", "Test/images", "test/unknown"])
+def test_an_unlabelled_test_folder_is_set_aside(root, capsys, test):
+    paint(root, {"train/cat/1.png": 1, "train/dog/2.png": 2, f"{test}/3.png": 3, f"{test}/4.png": 4})
+    (root / test / "sample_submission.csv").write_text("id,label\n3,cat\n4,cat\n")
+    assert listed(root) == {"train": PETS["train"]}
+    assert "is set aside, since its 2 images have no labels" in capsys.readouterr().err
+
+
+def test_a_test_folder_of_one_known_class_is_kept(root):
+    paint(root, {"train/cat/1.png": 1, "train/unknown/2.png": 2, "test/unknown/3.png": 3})
+    assert listed(root)["test"] == {3: "unknown"}
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+@pytest.mark.parametrize(("train", "test"), [("img", "img"), ("train", "test"), ("img/train", "img/test")])
+def test_lists_named_after_splits_give_those_splits(root, train, test, labelled):
+    paint(root, {f"{train}/a (0).png": 1, f"{train}/b.png": 2, f"{test}/c.png": 3, f"{test}/d.png": 4})
+    (root / "README.txt").write_text("Pets")
+    (root / "train.txt").write_text(f"{train}/a (0).png cat\n{train}/b.png dog\n")
+    (root / "test.txt").write_text(f"{test}/c.png cat\n{test}/d.png dog\n" if labelled else f"{test}/c.png\n")
+    assert listed(root) == (PETS if labelled else {"train": PETS["train"]})
+
+
+def test_class_folders_that_differ_only_in_spelling_are_one_class(root):
+    paint(root, {"train/cat/1.png": 1, "train/dog/2.png": 2, "test/Cat /3.png": 3, "test/DOG/4.png": 4})
+    paint(root, {"train/dog/5.png": 2})
+    assert listed(root) == PETS
+
+
+def test_folders_whose_names_are_not_utf_8_stay_different_classes(root):
+    paint(root, {os.fsdecode(f"{name}/{name}.png".encode("cp1251")): n for n, name in enumerate(["кот", "пёс"])})
+    assert listed(root) == {"train": {0: r"\xea\xee\xf2", 1: r"\xef\xb8\xf1"}}

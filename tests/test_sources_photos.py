@@ -11,11 +11,9 @@ from ensemblab.data.about import read_about
 from ensemblab.data.store import SPLITS, read_data
 from ensemblab.errors import UserError
 from ensemblab.sources.prepare import prepare
-from ensemblab.sources.survey import Survey, survey
+from ensemblab.sources.own import Survey, survey
 from ensemblab.study import Study
 
-CSV = "path,label,split\nimg/a 1.png,cat,train\nimg/é.png,ägg,train\nimg/c.png,cat,val\nimg/d.png,ägg,test\n"
-CSV_IMAGES = {"img/a 1.png": 1, "img/é.png": 2, "img/c.png": 3, "img/d.png": 4}
 
 
 @pytest.fixture
@@ -77,7 +75,7 @@ def test_a_class_spelled_the_macos_way_is_the_same_class(root):
     ("names", "cause"),
     [
         (["train/a/1.png", "train/b/2.png", "test/zebra/3.png"], "test images but no training images: `zebra`"),
-        (["train/a/1.png", "train/b/2.png", "test/3.png"], "no class: test/3.png"),
+        (["train/a/1.png", "train/b/2.png", "test/a/3.png", "test/4.png"], "no class: test/4.png"),
         (["a/1.png", "b/2.png", "3.png"], "no class: 3.png"),
         (["test/a/1.png", "test/b/2.png"], "no train/"),
         (["train/a/1.png", "val/a/2.png", "valid/a/3.png"], "two folders for one split"),
@@ -98,7 +96,7 @@ def test_what_is_passed_over_or_looks_like_a_slip_gets_a_warning(root, tmp_path,
     (root / "train" / "dog").symlink_to(tmp_path / "elsewhere")
     assert prepared(root)[0]["train"][5] == "dog"
     warnings = capsys.readouterr().err
-    for text in ("these are not: eval", "`Cat ` and `cat`", "miss changes in train/dog", "no test images: Cat , dog"):
+    for text in ("these are not: eval", "'cat' = 'Cat '", "miss changes in train/dog", "no test images: dog"):
         assert text in warnings
 
 
@@ -133,57 +131,6 @@ def test_too_little_disk_is_a_message_before_anything_is_written(root, monkeypat
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**8))
     with pytest.raises(UserError, match=r"need 0\.1\d GB .* has 0\.10 GB free"):
         prepared(root, size=4096)
-
-
-@pytest.mark.parametrize(
-    "table",
-    [
-        CSV,
-        "\ufeff" + CSV.replace(",", ";").replace("\n", "\r\n"),
-        CSV.replace(",", "\t").replace("/", "\\"),
-        CSV.replace("path,label,split", " File Name , CLASS,Split").replace("test", "Test"),
-        CSV.replace("\n", ",\n,,,\n\n"),
-        "My photos;;\n\n" + CSV.replace(",", ";"),
-        CSV.replace(",cat,", ', "cat",').replace("img", "./img"),
-    ],
-)
-def test_a_spreadsheets_csv_reads_as_the_clean_one(root, table):
-    paint(root, CSV_IMAGES)
-    assert prepared(root, table)[0] == {"train": {1: "cat", 2: "ägg"}, "val": {3: "cat"}, "test": {4: "ägg"}}
-
-
-@pytest.mark.parametrize(
-    ("table", "cause"),
-    [
-        (CSV.replace("c.png", "gone.png").replace("test", "holdout"), r"(?s)line 4: .*gone\.png.*line 5: .*`holdout`"),
-        ('path,label\nimg/c.png,cat\nimg/d.png,"dog\nimg/é.png,cat\n', "line 3: .* quote left open"),
-        (CSV.replace("cat,val", ",val"), "line 4: no label"),
-        (CSV.replace("cat,val", "cat,"), "line 4: no split"),
-        (CSV.replace("cat,val", "cat, tabby,val"), "line 4: more cells"),
-        (CSV.replace("d.png", "../img/c.png"), "line 5: .* already on line 4"),
-        (CSV.replace("path,label,split\n", ""), "needs a header"),
-        (CSV.replace("path,", "file,image,"), "any of the columns file, image"),
-        ("path,label\n", "lists no images"),
-        ("path,label,split,group\nimg/c.png,a,train,p1\nimg/d.png,a,test,P1\n", r"`p1` is in train .* test \(line 3\)"),
-    ],
-)
-def test_a_faulty_csv_names_the_line_and_the_cause(root, table, cause):
-    paint(root, CSV_IMAGES)
-    with pytest.raises(UserError, match=cause):
-        prepared(root, table)
-
-
-def test_invisible_differences_between_spaces_make_no_new_class(root):
-    paint(root, CSV_IMAGES)
-    table = CSV.replace("cat,train", "big\u00a0cat,train").replace("cat,val", "big  cat ,val")
-    assert prepared(root, table)[0]["val"] == {3: "big cat"}
-
-
-def test_a_csv_in_another_encoding_is_refused(root):
-    paint(root, CSV_IMAGES)
-    (root / "list.csv").write_bytes(CSV.encode("cp1252"))
-    with pytest.raises(UserError, match="not UTF-8"):
-        survey(root / "list.csv")
 
 
 def test_a_csvs_groups_stay_together_in_whatever_order_its_rows_are(root):

@@ -28,6 +28,6 @@ def predict(
     calibrated: Annotated[bool, typer.Option("--calibrated", help="Apply the fitted temperature.")] = False,
 ) -> None:
     """Print each image's predicted class as CSV."""
-    from ensemblab.export.predict import write_predictions
+    from ensemblab.export.predictor import write_predictions
 
     write_predictions(model, images, top, sys.stdout, calibrated)

@@ -60,7 +60,7 @@ def init(
 def _for_own_data(
     params: str, data: Path, folder: Path, keep_recipe: bool, hours: float, pixels: int | None
 ) -> tuple[str, list[str]]:
-    from ensemblab.sources.survey import survey
+    from ensemblab.sources.own import survey
     from ensemblab.studies.recipe import PHOTO, swap_data
 
     if not data.exists():

@@ -20,7 +20,8 @@ def _ascending(value: object, validate: ValidatorFunctionWrapHandler) -> object:
 
 _UNLESS_NONE = Field(exclude_if=lambda value: value is None)
 
-Fit = Annotated[Literal["crop", "pad", "squash"], Field(exclude_if=lambda fit: fit == "crop")]
+Fitting = Literal["crop", "pad", "squash"]
+Fit = Annotated[Fitting, Field(exclude_if=lambda fit: fit == "crop")]
 # The values of a 16-bit or float image that are stored as 0 and as 255: as asked for, and as settled.
 Intensity = Annotated[Literal["auto"] | list[float] | None, WrapValidator(_ascending), _UNLESS_NONE]
 Window = Annotated[tuple[float, float] | None, _UNLESS_NONE]

@@ -1,7 +1,7 @@
 """A result's predictor, rebuilt from its weights by its methods: the module that takes stored images to logits."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TextIO
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from ensemblab.data.preprocessing import Preprocessing
 from ensemblab.data.store import blank_data
 from ensemblab.data.transforms import Transform
 from ensemblab.errors import UserError
+from ensemblab.export.classify import write_csv
 from ensemblab.methods import method_class
 from ensemblab.models.build import build_network
 from ensemblab.models.members import pool
@@ -21,7 +22,7 @@ from ensemblab.models.surgery import shape_as_folded
 from ensemblab.runs.files import file_digest
 from ensemblab.sources.images import load_image
 from ensemblab.training.context import JobContext
-from ensemblab.training.device import Runtime
+from ensemblab.training.device import Runtime, set_up
 from ensemblab.training.weights import WeightStore
 
 
@@ -96,13 +97,20 @@ class Predictor(nn.Module):
     def read(self, *paths: str | Path) -> Tensor:
         """Image files as a batch for `forward`, read as the training images were."""
         stated = self.description.preprocessing
-        images = [load_image(Path(path), stated.shape, how=stated.fit, intensity=stated.intensity) for path in paths]
+        images = [load_image(Path(path), stated.shape, stated.fit, stated.intensity) for path in paths]
         return torch.from_numpy(np.stack(images))
 
 
 def load_export(folder: str | Path, *, calibrated: bool = False) -> Predictor:
     """The model that `ensemblab export` wrote, rebuilt from its safetensors weights: loading a .pt2 can unpickle."""
     return Predictor(read_description(Path(folder)), Path(folder), calibrated=calibrated).requires_grad_(False)
+
+
+def write_predictions(model: Path, inputs: list[Path], top: int, output: TextIO, calibrated: bool = False) -> None:
+    device = set_up("float32").device
+    predictor = load_export(model, calibrated=calibrated).to(device)
+    stated = predictor.description.model_dump()
+    write_csv(inputs, stated, lambda images: predictor(torch.from_numpy(images).to(device)).cpu().numpy(), top, output)
 
 
 def read_description(folder: Path) -> Description:

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -30,7 +30,7 @@ def save_programs(predictor: Predictor, images: Tensor, folder: Path, onnx: bool
     name, batch = predictor.description.run, ({0: torch.export.Dim("batch")},)
     expected = predictor(images).numpy()
 
-    def check(run: Callable[[NDArray[np.uint8]], Any]) -> None:
+    def check(run: classify.Program) -> None:
         for count in (len(images), 1):
             if not same_logits(run(images[:count].numpy()), expected[:count]):
                 raise ValueError(f"in a batch of {count}, the logits are not the run's")
@@ -79,7 +79,7 @@ def save_mlflow_model(description: Description, folder: Path) -> None:
     params = ParamSchema([ParamSpec("calibrated", "boolean", False)])
     save_model(
         str(folder / "mlflow"),
-        python_model=str(Path(__file__).with_name("served.py")),
+        python_model=str(Path(__file__).with_name("mlflow_model.py")),
         artifacts={"program": str(folder / "model.pt2")},
         input_example=np.zeros((1, *description.preprocessing.shape), np.uint8),
         signature=ModelSignature(Schema([images]), Schema([probabilities]), params),

@@ -1,6 +1,10 @@
 """From a run's name to a folder that serves it without the study."""
 
+import re
 import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -14,21 +18,23 @@ from ensemblab.config.folds import fold_of
 from ensemblab.config.plan import read_plan
 from ensemblab.config.specs import OWN
 from ensemblab.data.folds import read_fold
-from ensemblab.errors import UserError
-from ensemblab.export import programs
-from ensemblab.export.draft import drafted, require_vacant
+from ensemblab.errors import DISK_FULL, UserError, explain
+from ensemblab.export import classify, programs
 from ensemblab.export.predictor import Description, Part, Predictor
 from ensemblab.models.members import pool
 from ensemblab.runs.ensembles import Member, ensembles
 from ensemblab.runs.files import file_digest
 from ensemblab.runs.folder import Run, weights_file
 from ensemblab.runs.planned import read_planned, require_finished
+from ensemblab.sources import images as image_reader
 from ensemblab.study import Study
+
+UNFINISHED = ".unfinished-export-"  # only a killed process leaves such a folder behind
 
 
 def export_run(study: Study, name: str, folder: Path, onnx: bool = False) -> None:
     """Nothing reaches `folder` until every part has been made, and has given the run's logits."""
-    require_vacant(folder)
+    _require_vacant(folder)
     if onnx:
         programs.require_onnx()
     name = name.strip("/").removeprefix("runs/")
@@ -37,16 +43,51 @@ def export_run(study: Study, name: str, folder: Path, onnx: bool = False) -> Non
     licence = read_plan(study).licences.get(job.network.arch) if job.network.weights else None
     description = _describe(name, members, runs).model_copy(update={"licence": licence})
     images = torch.tensor(read_fold(study.data(job.dataset), fold_of(job.model)).test.images[:8])
-    with drafted(folder, last="model.json") as draft:
-        _copy_weights(description, runs, draft)
-        _copy_code(description, study, draft)
-        predictor = Predictor(description, draft, study.root).requires_grad_(False)
+    with _atomic(folder) as scratch:
+        _copy_weights(description, runs, scratch)
+        _copy_code(description, study, scratch)
+        predictor = Predictor(description, scratch, study.root).requires_grad_(False)
         _check_against_runs(predictor, images, members, runs)
-        programs.save_programs(predictor, images, draft, onnx)
-        programs.save_mlflow_model(description, draft)
-        made = {path.name: file_digest(path) for path in (draft / "model.pt2", *draft.glob("model.onnx*"))}
+        programs.save_programs(predictor, images, scratch, onnx)
+        programs.save_mlflow_model(description, scratch)
+        made = {path.name: file_digest(path) for path in (scratch / "model.pt2", *scratch.glob("model.onnx*"))}
         description = description.model_copy(update={"sha256": description.sha256 | made})
-        (draft / "model.json").write_bytes(description.model_dump_json(indent=1).encode())
+        (scratch / "model.json").write_bytes(description.model_dump_json(indent=1).encode())
+
+
+def standalone_script() -> bytes:
+    """classify.py, with the image reader's source in the place of its one import from ensemblab."""
+    script, reader = (Path(str(module.__file__)).read_bytes() for module in (classify, image_reader))
+    return re.sub(rb"from ensemblab\.sources\.images import .*", lambda _: reader, script)
+
+
+def _require_vacant(folder: Path) -> None:
+    if folder.exists() and not (folder.is_dir() and all(path.name.startswith(UNFINISHED) for path in folder.iterdir())):
+        raise UserError(f"{folder} exists and is not an empty folder. Name a new one.")
+
+
+@contextmanager
+def _atomic(folder: Path) -> Iterator[Path]:
+    """A scratch folder, all or none of whose files move to `folder`. It lies inside that, which may be a mount."""
+    new = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for abandoned in folder.glob(f"{UNFINISHED}*"):
+            shutil.rmtree(abandoned)
+        with tempfile.TemporaryDirectory(prefix=UNFINISHED, dir=folder) as scratch, ExitStack() as undo:
+            yield Path(scratch)
+            _require_vacant(folder)
+            for path in sorted(Path(scratch).iterdir(), key=lambda path: path.name == "model.json"):
+                undo.callback(path.rename(folder / path.name).rename, path)
+            undo.pop_all()
+    except Exception as error:
+        if isinstance(error, OSError) or explain(error) == DISK_FULL:
+            raise UserError(f"Nothing was exported to {folder}: {error}") from error
+        raise
+    finally:
+        with suppress(OSError):  # only those that stayed empty
+            for path in new:
+                path.rmdir()
 
 
 def _members(study: Study, name: str) -> tuple[list[Member], dict[str, Run]]:
@@ -93,7 +134,7 @@ def _temperature(members: list[Member], runs: dict[str, Run]) -> float | None:
     return fit_temperature(pooled(logits), labels)
 
 
-def _copy_weights(description: Description, runs: dict[str, Run], draft: Path) -> None:
+def _copy_weights(description: Description, runs: dict[str, Run], scratch: Path) -> None:
     for part in description.parts:
         for weights, file in part.files.items():
             source = weights_file(runs[part.job.name].folder, weights)
@@ -103,17 +144,17 @@ def _copy_weights(description: Description, runs: dict[str, Run], draft: Path) -
                     f"{source} is {fault}. Restore it with `dvc repro`, "
                     f"or train it again with `ensemblab run --force {part.job.name}`."
                 )
-            shutil.copyfile(source, draft / file)
+            shutil.copyfile(source, scratch / file)
 
 
-def _copy_code(description: Description, study: Study, draft: Path) -> None:
-    shutil.copyfile(Path(__file__).with_name("classify.py"), draft / "classify.py")
+def _copy_code(description: Description, study: Study, scratch: Path) -> None:
+    (scratch / "classify.py").write_bytes(standalone_script())
     own_method = any(part.job.code.startswith(OWN) for part in description.parts)
     clutter = shutil.ignore_patterns("*.safetensors", "__py*__", ".*")
     if own_method:
-        shutil.copytree(study.methods, draft / "methods", ignore=clutter)
+        shutil.copytree(study.methods, scratch / "methods", ignore=clutter)
     if study.networks.is_dir() and (own_method or ":" in description.network.arch):
-        shutil.copytree(study.networks, draft / "code", ignore=clutter)
+        shutil.copytree(study.networks, scratch / "code", ignore=clutter)
 
 
 def _check_against_runs(predictor: Predictor, images: Tensor, members: list[Member], runs: dict[str, Run]) -> None:

@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
+from pydantic import ValidationError
 from ruamel.yaml.comments import CommentedMap
 
 from ensemblab.config.catalog import TIMM
@@ -13,6 +15,8 @@ from ensemblab.config.specs import OWN
 from ensemblab.methods import batch_ensemble, built_in, ema, load, mimo, packed, snapshot, soup, swa
 from ensemblab.models.backbones import ambiguous_tags
 from ensemblab.plan.editing import as_text, editable
+from ensemblab.plan.evaluation import storage, trained_on
+from ensemblab.plan.params import Params
 from ensemblab.study import Study
 from ensemblab.training.method import Method
 
@@ -80,8 +84,18 @@ def _on_one_line(values: dict[str, Any]) -> CommentedMap:
     return mapping
 
 
+def _cropped(params: Any, study: Study) -> Iterator[str]:
+    """Before 0.3 `fit` was `crop` by default. Photos that are only evaluated on still follow the training images."""
+    with suppress(ValidationError):  # planning reports those
+        trained = trained_on(checked := Params.model_validate(params))
+        for name in sorted(checked.own_datasets, key=lambda name: name not in trained):
+            if "fit" not in params["own_datasets"][name] and "fit" not in storage(Params.model_validate(params), name):
+                params["own_datasets"][name]["fit"] = "crop"
+                yield f"own_datasets.{name}.fit: crop, the earlier default. With `pad`, images would keep their edges"
+
+
 # Each changes `params` in place, says what it wrote, and does nothing the second time.
-STEPS: list[Callable[[Any, Study], Iterator[str]]] = [_tried_points, _method_defaults, _backbone_inputs]
+STEPS: list[Callable[[Any, Study], Iterator[str]]] = [_tried_points, _method_defaults, _backbone_inputs, _cropped]
 
 
 def predates_0_3(study: Study) -> bool:

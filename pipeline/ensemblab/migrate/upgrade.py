@@ -17,7 +17,8 @@ from ensemblab.config.plan import write_if_changed, write_plan
 from ensemblab.config.specs import Job, Plan
 from ensemblab.data.store import read_info
 from ensemblab.errors import UserError
-from ensemblab.migrate.defaults import migrated_params
+from ensemblab.migrate.defaults import migrated_params, predates_0_3
+from ensemblab.migrate.misread import misreading
 from ensemblab.plan.load import parse_params
 from ensemblab.plan.planner import make_plan
 from ensemblab.runs.folder import read_run
@@ -67,15 +68,18 @@ def preview(study: Study) -> Upgrade:
     (params, added), edits = migrated_params(study), _edits(study)
     plan = make_plan(parse_params(YAML(typ="safe", pure=True).load(params), study), study)
     absent = [data.name for data in plan.datasets if not (study.data(data.name) / "arrays/info.json").exists()]
-    policy = Policy(study, plan, read_only=True, stale_data=absent)
+    suspect = [data for data in plan.datasets if data.path and (predates_0_3(study) or study.upgrade_journal.exists())]
+    misread = {data.name: why for data in suspect if (why := misreading(study, data))}
+    policy = Policy(study, plan, read_only=True, stale_data=[*absent, *misread])
     policy.look_up(plan.jobs)
     left = [job for job in plan.jobs if job.name not in policy.runs]
-    stale = {job.name: _why_stale(policy, job) for job in left if (study.run(job.name) / "run.json").exists()}
+    trained = [job for job in left if (study.run(job.name) / "run.json").exists()]
+    stale = {job.name: misread.get(job.dataset) or _why_stale(policy, job) for job in trained}
     _require_at_hand(study, [job for job in left if job.name not in stale])
     if study.upgrade_journal.exists():
         data = json.loads(study.upgrade_journal.read_bytes())
     else:
-        data = [] if edits else [spec.name for spec in current_data(study, plan)]
+        data = [] if edits else [spec.name for spec in current_data(study, plan) if spec.name not in misread]
     kept = [job.name for job in plan.jobs if job.name in policy.runs]
     return Upgrade(plan, params, added, edits, kept, len(policy.runs) - len(kept), stale, data)
 

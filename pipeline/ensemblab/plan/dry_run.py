@@ -19,7 +19,7 @@ from ensemblab.models.build import build_network
 from ensemblab.models.dry_run import dry_run_network
 from ensemblab.models.weights import pin_published
 from ensemblab.sources.own import PHOTO_SIZE
-from ensemblab.sources.survey import survey
+from ensemblab.sources.own import survey
 from ensemblab.study import Study
 from ensemblab.training.method import Method
 

@@ -33,7 +33,7 @@ def problems(params: Params) -> Iterator[str]:
 
 
 def storage(params: Params, name: str) -> dict[str, Any]:
-    """Fields of a data set's spec. Photos that are only evaluated on default to the training images' size and fit."""
+    """Fields of a data set's spec. Photos that are only evaluated on are by default stored as training's are."""
     dataset, trained = {**params.datasets, **params.own_datasets}[name], trained_on(params)
     fields: dict[str, Any] = {"unfamiliar": sorted(set(map(str, dataset.unfamiliar)))}
     if name in trained or name not in (*params.evaluate.shifted, *params.evaluate.ood):
@@ -48,4 +48,6 @@ def _shared(params: Params, trained: Collection[str]) -> dict[str, Any]:
         (each.size or SOURCES[each.source].size, "crop") for n, each in params.datasets.items() if n in trained
     ]
     forms += [(each.size, each.fit) for name, each in params.own_datasets.items() if name in trained]
-    return dict(zip(("size", "fit"), forms[0], strict=True)) if len(set(forms)) == 1 else {}
+    shared = dict(zip(("size", "fit"), forms[0], strict=True)) if len(set(forms)) == 1 else {}
+    scalings = [each.intensity for name, each in params.own_datasets.items() if name in trained]
+    return shared | ({"intensity": scalings[0]} if len(scalings) == 1 and isinstance(scalings[0], list) else {})

@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, PlainValidator, field_validator
 from pydantic_core import PydanticCustomError
 
 from ensemblab.config.evaluation import Evaluate
-from ensemblab.config.pixels import Fit, Intensity
+from ensemblab.config.pixels import Fitting, Intensity
 from ensemblab.config.search import Point, Range, Space
 from ensemblab.config.settings import (
     CropShare,
@@ -48,7 +48,7 @@ class OwnDataset(Splitting):
     path: Annotated[str, Field(min_length=1, max_length=4096)]
     test: Share = 0.2
     skip_unreadable: bool = False
-    fit: Fit = "crop"
+    fit: Fitting = "pad"
     intensity: Intensity = None
 
 

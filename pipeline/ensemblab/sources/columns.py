@@ -1,33 +1,46 @@
-"""A CSV's rows, and which of its columns hold the path, the label, the split and the group."""
+"""A table's cells, from text or a workbook, and which columns hold the path, the label, the split and the groups."""
 
 import csv
 import io
-from collections.abc import Iterator
+import json
+import re
+import zipfile
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, product
 from pathlib import Path
 
 from ensemblab.errors import UserError
+from ensemblab.sources.images import SUFFIXES, is_image
 from ensemblab.sources.listing import some
+from ensemblab.sources.names import INVISIBLE, SPLIT_NAMES
 
-# A column goes by its own name, or else by one of these. Case, spaces, - and _ do not count.
-ALIASES = {
-    "path": {"file", "filename", "filepath", "image", "imagepath"},
-    "label": {"labels", "class", "classname"},
-    "split": {"subset"},
-    "group": {"groupid"},
+# The first of a column's patterns that the header has finds it. Case, spaces, - and _ do not count.
+NAMES = {
+    "path": ["path", "file(name|path)?|image(path)?", "image(id|name|file)|img(id|name|path)?|fileid", "id|idcode"],
+    "label": ["label", "labels|class|classname", "labelname|category|target", "(label|class|category)id"],
+    "split": ["split", "subset"],
+    "group": ["group", "groupid"],
 }
-# Failing those, by one of these, which often name something else beside them.
-LAST_RESORTS = {
-    "path": [{"imageid", "imagename", "imagefile", "img", "imgid", "imgname", "imgpath", "fileid"}, {"id", "idcode"}],
-    "label": [{"labelname", "category", "target"}, {"labelid", "classid", "categoryid"}],
-}
+_ID = "(ids?|no|nr|num|number|name|code|key|idx|index|u?uid|instanceuid)"
+_PEOPLE, _THINGS = "patient|subject|participant|donor", "case|lesion|slide|video|clip"
+GROUP_NAMES = [  # the widest groups first
+    f"(anon|id)?({_PEOPLE})s?{_ID}?|(person|individual|animal|pat|pt|subj){_ID}|pid|mrn",
+    f"(id)?({_THINGS})s?{_ID}?|(study|exam|series|scan|specimen|wsi|session|recording|sequence|seq|track){_ID}",
+]
 ONE_HOT_TABLE = "_classes.csv"
-DELIMITERS = ",;\t|"
 HEADER_WITHIN = 20  # rows, to allow for a title above it
+TABLES = (".csv", ".tsv", ".xlsx", ".txt")
+DELIMITERS = ",;\t| "
+MAX_WORKBOOK_BYTES, MAX_CELLS = 200 * 10**6, 20 * 10**6  # unpacked; in a sheet
+_PATH_AND_REST = re.compile(rf'"?(.+?(?:{"|".join(map(re.escape, SUFFIXES))}))"?\s+(.*)', re.IGNORECASE)
 
-Rows = dict[int, list[str]]  # by line number
+Row = tuple[int, list[str]]  # with its line's number
+
+
+class NoLabelsError(UserError):
+    """The file is no table of images and their labels."""
 
 
 @dataclass(frozen=True)
@@ -36,19 +49,24 @@ class Columns:
 
     header: list[str]
     places: dict[str, int]
-    one_hot: list[int]
-    guessed: bool = False  # that the label's column is one, for want of any other
+    one_hot: tuple[int, ...] = ()
+    guess: str = ""  # for a warning
 
-    @property
-    def unused(self) -> list[str]:
-        used = {*self.places.values(), *self.one_hot}
-        return [name for place, name in enumerate(self.header) if name and place not in used]
+    def id_places(self, rows: list[Row]) -> dict[str, int]:
+        """By name. A column such as `case` that has only two values is a finding, and no id."""
+        found = {"group": self.places["group"]} if "group" in self.places else {}
+        for pattern in GROUP_NAMES:
+            for place in sorted({*_matching(self.header, pattern)} - {*self.places.values(), *self.one_hot}):
+                values = {cells[place] for _, cells in rows} - {""}
+                if len(values) > 2 or _matching([self.header[place]], f".+{_ID}"):
+                    found[self.header[place].lower()] = place
+        return found
 
     def cells(self, row: list[str]) -> dict[str, str]:
+        """`row` is at least as long as the header."""
         if any(row[len(self.header) :]):
-            raise UserError("more cells than the header has. Put quotes round a cell that contains the separator")
-        row = row + [""] * len(self.header)
-        cells = {column: row[place] for column, place in self.places.items()}
+            raise UserError("more cells than the first row has. Put quotes round a cell that contains the separator")
+        cells = {column: row[place] for column, place in self.places.items() if column != "group"}
         if self.one_hot:
             if odd := [row[place] for place in self.one_hot if _bit(row[place]) is None]:
                 raise UserError(f"a class's column should hold 0 or 1, not `{odd[0]}`")
@@ -58,52 +76,122 @@ class Columns:
         return cells
 
 
-def read_rows(file: Path) -> tuple[Columns, Rows]:
-    """The rows below the header that are not blank."""
-    try:
-        text = file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{file} is not UTF-8. Save it again as “CSV UTF-8”.") from error
-    for labelled, delimiter in product((True, False), DELIMITERS):
-        top = [row for row in islice(_rows(text, delimiter, file, strict=False), 2 * HEADER_WITHIN) if any(row[1])]
-        for number, (start, header) in enumerate(top[:HEADER_WITHIN]):
-            sample = [cells for _, cells in top[number + 1 :]]
-            if columns := _labelled(header, file) if labelled else _unlabelled(header, sample, file):
-                rows = _rows(text, delimiter, file, strict=True)
-                return columns, {line: cells for line, cells in rows if line > start and any(cells)}
-    first = text.strip().partition("\n")[0][:200]
-    raise UserError(f"{file} needs a header with the columns `path` and `label`. Its first line is {first!r}.")
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in TABLES
 
 
-def _rows(text: str, delimiter: str, file: Path, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
-    """Each row with its first line's number. Unless `strict`, an open quote swallows the rest of the file."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
+def read_rows(file: Path) -> tuple[Columns, list[Row]]:
+    """The rows below the header."""
+    if file.suffix.lower() == ".xlsx":
+        book = _sheets(file)
+        found = {name: each for name, rows in book.items() if (each := _find_header({name: rows}, file))}
+        if len(found) > 1:
+            raise UserError(f"{file} lists images on the sheets {some(found)}. Keep one, with a `split` column.")
+        header = next(iter(found.values()), None)
+    else:
+        book = {each: list(islice(_text_rows(file, each, strict=False), 2 * HEADER_WITHIN)) for each in DELIMITERS}
+        if header := _find_header(book, file):
+            book[header[0]] = list(_text_rows(file, header[0], strict=True))
+    if not header:
+        raise NoLabelsError(f"{file} needs a header with the columns `path` and `label`, or rows like `a.png,cat`.")
+    reading, start, columns = header
+    return columns, [(line, cells) for line, cells in book[reading] if line >= start]
+
+
+def _text_rows(file: Path, delimiter: str, *, strict: bool) -> Iterator[Row]:
+    """Those that are not blank. Unless `strict`, an open quote swallows the rest of the file."""
     line = 1
     try:
-        for cells in reader:
-            yield line, [cell.strip() for cell in cells]
-            line = reader.line_num + 1
+        content = file.read_bytes()
+        text = io.StringIO(INVISIBLE.sub("", content.decode(json.detect_encoding(content))), newline=None)
+        reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=strict)
+        for cells in map(_split_after_path, text) if delimiter == " " else reader:
+            if any(cells := [cell.strip() for cell in cells]):
+                yield line, cells
+            line = (reader.line_num or line) + 1
+    except UnicodeDecodeError as error:
+        raise UserError(f"{file} is not UTF-8. Save it again as “CSV UTF-8”.") from error
     except csv.Error as error:
         raise UserError(f"{file}, line {line}: {error}. Is a quote left open?") from error
 
 
-def _labelled(header: list[str], file: Path) -> Columns | None:
+def _split_after_path(line: str) -> list[str]:
+    """Both a path and a class's name may have spaces. A later word with a digit, or a split, starts another cell."""
+    if not (found := _PATH_AND_REST.fullmatch(line.strip())):
+        return [line]
+    return [found[1], *re.split(r"\s+(?=\S*\d|(?:train|val|test)$)", found[2])]
+
+
+def _sheets(file: Path) -> dict[str, list[Row]]:
+    """The visible ones. Formulas give their saved values, and a merged cell counts in each of its rows."""
+    from openpyxl import load_workbook  # only here, since the import takes longer than most CSVs
+
+    try:
+        with zipfile.ZipFile(file) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > MAX_WORKBOOK_BYTES:
+                raise ValueError(f"it unpacks to more than the limit of {MAX_WORKBOOK_BYTES // 10**6} MB")
+        found = {}
+        for sheet in (each for each in load_workbook(file, data_only=True).worksheets if each.sheet_state == "visible"):
+            if sheet.max_row * sheet.max_column > MAX_CELLS:
+                raise ValueError(f"`{sheet.title}` spans more than the limit of {MAX_CELLS:,} cells")
+            grid = [["" if value is None else str(value).strip() for value in row] for row in sheet.values]
+            for left, top, _, bottom in (merged.bounds for merged in sheet.merged_cells.ranges):
+                for cells in grid[top:bottom]:
+                    cells[left - 1] = grid[top - 1][left - 1]
+            found[sheet.title] = [(line, cells) for line, cells in enumerate(grid, 1) if any(cells)]
+    except Exception as error:  # openpyxl fails on damaged files with many types of error
+        raise UserError(f"{file} cannot be read as a workbook: {error}. Save it as CSV.") from error
+    return found
+
+
+def _find_header(readings: Mapping[str, list[Row]], file: Path) -> tuple[str, int, Columns] | None:
+    """Which reading of the file has one, and the line at which the images start."""
+    for find, (reading, rows) in product((_labelled, _unlabelled, _headerless), readings.items()):
+        for number, (line, cells) in enumerate(rows[:HEADER_WITHIN]):
+            lists_image = any(is_image(Path(cell)) for cell in cells)
+            sample = [cells for _, cells in rows[number + (not lists_image) : 2 * HEADER_WITHIN]]
+            if lists_image == (find is _headerless) and (columns := find(cells, sample, file)):
+                return reading, line + (not lists_image), columns
+            if lists_image:
+                break
+    return None
+
+
+def _labelled(header: list[str], sample: list[list[str]], file: Path) -> Columns | None:
     if file.name == ONE_HOT_TABLE and len(header) > 2 and _places(header[:1], "path"):  # a class may be called `group`
-        return Columns(header, {"path": 0}, [place for place, name in enumerate(header) if place and name])
-    return Columns(header, _known(header, file), []) if _places(header, "path") and _places(header, "label") else None
+        return Columns(header, {"path": 0}, tuple(place for place, name in enumerate(header) if place and name))
+    return Columns(header, _known(header, file)) if _places(header, "path") and _places(header, "label") else None
 
 
 def _unlabelled(header: list[str], sample: list[list[str]], file: Path) -> Columns | None:
     """With no column named as the label, it is the only other one, or there is a column of 0 and 1 for each class."""
     if not _places(header, "path"):
         return None
-    places = _known(header, file)
+    places, ids = _known(header, file), _matching(header, "|".join(GROUP_NAMES))
     rest = [place for place, name in enumerate(header) if name and place not in places.values()]
-    if len(rest) == 1:
-        return Columns(header, places | {"label": rest[0]}, [], guessed=True)
     bits = {place: [_bit("".join(row[place : place + 1])) for row in sample] for place in rest}
     one_hot = [place for place in rest if 2 * bits[place].count(None) < len(sample)]  # a slip is told by its line
-    return Columns(header, places, one_hot) if len(one_hot) > 1 else None
+    if len(one_hot := [place for place in one_hot if place not in {*ids} & {*_matching(header, f".+{_ID}")}]) > 1:
+        return Columns(header, places, tuple(one_hot))
+    if len(rest := [place for place in rest if place not in ids] or rest) != 1:
+        return None
+    return Columns(header, places | {"label": rest[0]}, guess=f"`{header[rest[0]]}` is taken for the label")
+
+
+def _headerless(first: list[str], sample: list[list[str]], file: Path) -> Columns | None:
+    """The path is the cell with an image's extension, and a column of nothing but splits is the split."""
+    rest = [place for place, cell in enumerate(first) if cell]
+    places = {"path": next(place for place in rest if is_image(Path(first[place])))}
+    rest.remove(places["path"])
+    splits = [place for place in rest if all("".join(row[place : place + 1]).lower() in SPLIT_NAMES for row in sample)]
+    if not (rest := [place for place in rest if place not in splits[-1:]]):
+        return None
+    if len(rest) > 1:
+        rivals = some([f"`{first[place]}`" for place in rest])
+        raise UserError(f"{file} has no header, and any of {rivals} could be the label. Add a header that says which.")
+    places |= {"label": rest[0]} | ({"split": splits[-1]} if splits else {})
+    guess = f"it has no header, and is read from {first[places['path']]} on, whose label is `{first[rest[0]]}`"
+    return Columns([""] * len(first), places, guess=guess)
 
 
 def _bit(cell: str) -> bool | None:
@@ -112,16 +200,16 @@ def _bit(cell: str) -> bool | None:
     return {"": False, "false": False, "true": True}.get(cell.lower())
 
 
+def _matching(header: list[str], pattern: str) -> list[int]:
+    return [place for place, name in enumerate(header) if re.fullmatch(pattern, re.sub(r"[\W_]", "", name).lower())]
+
+
 def _places(header: list[str], column: str) -> list[int]:
-    keys = ["".join(filter(str.isalnum, name)).lower() for name in header]
-    for names in ({column}, ALIASES[column], *LAST_RESORTS.get(column, ())):
-        if places := [place for place, key in enumerate(keys) if key in names]:
-            return places
-    return []
+    return next(filter(None, (_matching(header, pattern) for pattern in NAMES[column])), [])
 
 
 def _known(header: list[str], file: Path) -> dict[str, int]:
-    found = {column: places for column in ALIASES if (places := _places(header, column))}
+    found = {column: places for column in NAMES if (places := _places(header, column))}
     for column, places in found.items():
         if len(places) > 1:
             rivals = some([header[place] for place in places])

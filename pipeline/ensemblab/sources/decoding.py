@@ -1,189 +1,196 @@
-"""An image file to the picture in it. Pillow reads most; tifffile and imagecodecs read what it refuses or cuts down."""
+"""Listings of image files and of arrays: how their pixels are decoded and fitted, and which look doubtful."""
 
-import io
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
-from functools import cache
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import NamedTuple, TypeVar
 
-import imagecodecs
 import numpy as np
-import tifffile
-from PIL import Image, UnidentifiedImageError
-from PIL.ExifTags import Base as Tag
-from pillow_heif import register_heif_opener
-from tifffile import EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG
+from joblib import cpu_count
+from PIL import Image
 
+from ensemblab.config.pixels import Fit, Intensity, Window
 from ensemblab.errors import UserError
-from ensemblab.sources.levels import Levels
-from ensemblab.sources.metadata import without_metadata
+from ensemblab.sources import images
+from ensemblab.sources.images import UnreadableError, decode, fit, is_blank, opened
+from ensemblab.sources.listing import Flaw, Indices, Listing, Pixels, Shape
+from ensemblab.sources.names import find_groups, one_spelling
 
-MAX_PIXELS = 80_000_000
-READABLE = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif", ".avif", ".jp2"}
-READABLE |= {".ppm", ".pgm", ".pbm", ".heic", ".heif", ".hif"}
-TO_CONVERT = {".dcm"}  # these count as images all the same, so that nobody trains without them unawares
-_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_ALPHA = ((EXTRASAMPLE.ASSOCALPHA,), (EXTRASAMPLE.UNASSALPHA,))
+MAX_THREADS = 16  # each holds one full-size image
+CALIBRATION = 1_000  # images
+STRAY_PIXELS, STRAY_IMAGES = 10_000, 100  # one in this many, at either end, may be hot, dead or far out
+FILLED = 2**14  # values from black to white. Fewer would be stored in under 64 of the 256 levels
+MUCH_CUT = 0.4  # of an image. A square takes a quarter off a 4:3 photo, and a third off a 3:2 one
 
-Encoded = Path | IO[bytes]
 T = TypeVar("T")
+Flaws = dict[int, list[Flaw]]
 
 
-@dataclass(frozen=True)
-class Decoded:
-    """As the file stores it, so not yet upright. `height` is the file's own, and `pages` is true of a TIFF stack."""
+@dataclass(frozen=True, slots=True)
+class Photo:
+    """`name` is the path as its owner knows it. `ids` has its cells in a table's columns such as patient_id."""
 
-    content: Image.Image | Levels
-    height: int
-    orientation: object
-    profile: object
-    pages: bool = False
-
-
-@contextmanager
-def opened(path: Encoded) -> Iterator[IO[bytes]]:
-    """Any failure in the block is a UserError that names the file."""
-    name = path if isinstance(path, Path) else getattr(path, "name", "The image")
-    try:
-        # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles it if it is rotated.
-        with path.open("rb") if isinstance(path, Path) else nullcontext(path) as file:
-            yield file if file.seekable() else io.BytesIO(file.read())
-    except (UserError, MemoryError):
-        raise
-    except Image.DecompressionBombError as error:
-        raise UserError(f"{name}: larger than the limit of {MAX_PIXELS:,} pixels. Scale it down") from error
-    except UnidentifiedImageError as error:
-        raise UserError(f"{name}: {_why_unidentified(path)}") from error
-    except Exception as error:  # decoders fail on damaged files with many types of error
-        raise UserError(f"{name}: {getattr(error, 'strerror', None) or error}") from error
+    path: Path
+    name: str
+    label: str
+    split: str = "train"
+    ids: Mapping[str, str] = field(default_factory=dict)
 
 
-def decode(file: IO[bytes], side: int | None = None, *, all_bits: bool = False) -> Decoded:
-    """A large photo may come scaled down, to no less than `side`. Without `all_bits`, 16-bit colour comes as 8-bit."""
-    if not _is_tiff(file):
-        return with_pillow(file, lambda image: _picture(image, side, all_bits))
-    with suppress(Exception):  # tifffile then either reads it or tells why not
-        image = _open(file)
-        if not _misread(image) and not (all_bits and _is_deep(image)):
-            return _picture(image, side, all_bits)
-    return _tiff(file)
+class Stack(NamedTuple):
+    """One split of an .npz or a set such as CIFAR. `images` goes through them in order, so none need fit in memory."""
+
+    labels: Indices
+    images: Callable[[], Iterable[Pixels]]
 
 
-def measure(file: IO[bytes]) -> tuple[int, int, bool]:
+def list_photos(
+    photos: Sequence[Photo],
+    size: int,
+    classes: list[str] | None = None,
+    banner: int = 0,
+    *,
+    fit: Fit = "crop",
+    intensity: Intensity = None,
+) -> Listing:
+    """Photos are stored as RGB squares of `size`. `classes` gives the labels' order where the source has its own."""
+    labels = [photo.label for photo in photos]
+    if classes is None:
+        spelling = one_spelling(labels)
+        labels, classes = [spelling[label] for label in labels], sorted(set(spelling.values()))
+        classes = sorted(classes, key=int) if all(map(str.isdecimal, classes)) else classes
+    number, groups = {name: label for label, name in enumerate(classes)}, None
+    if any(named := find_groups([photo.ids for photo in photos], labels)):
+        first: dict[str | int, int] = {}
+        groups = np.array([first.setdefault(group or index, index) for index, group in enumerate(named)])
+    decoder = Decoder([photo.path for photo in photos], (size, size, 3), banner, fit, intensity)
+    return Listing(
+        classes=classes,
+        labels=np.array([number[label] for label in labels], np.int64),
+        splits=np.array([photo.split for photo in photos]),
+        shape=(size, size, 3),
+        read=decoder.read,
+        name=lambda index: photos[index].name,
+        named=True,
+        groups=groups,
+        files=decoder.paths,
+        flaws=decoder.flaws,
+        calibrate=decoder.calibrate,
+    )
+
+
+def list_arrays(
+    classes: list[str], stacks: Mapping[str, Stack], shape: Shape, size: int | None, fit: Fit = "crop"
+) -> Listing:
+    """Every image of `stacks` has `shape`, and is stored as it is unless `size` is given."""
+    splits = np.repeat(list(stacks), [len(stack.labels) for stack in stacks.values()])
+    starts = {split: int(np.argmax(splits == split)) for split in stacks if split in splits}
+    stored, flaws = (size, size, shape[2]) if size else shape, Flaws()
+
+    def read(indices: Indices) -> Iterator[Pixels]:
+        wanted = np.bincount(indices, minlength=len(splits))
+        for index, pixels in enumerate(image for stack in stacks.values() for image in stack.images()):
+            if wanted[index]:
+                yield _fitted(pixels.reshape(shape), stored, fit, flaws, index)
+
+    def name(index: int) -> str:
+        return f"{splits[index]} #{index - starts[splits[index]]}"
+
+    labels = np.concatenate([stack.labels for stack in stacks.values()])
+    return Listing(classes, labels, splits, stored, read, name, named=False, flaws=flaws)
+
+
+class Decoder:
+    """`banner` is a number of pixel rows to take off the bottom of each image."""
+
+    def __init__(self, paths: list[Path], shape: Shape, banner: int, fit: Fit, intensity: Intensity) -> None:
+        self.paths, self.shape, self.banner, self.fit, self.auto = paths, shape, banner, fit, intensity == "auto"
+        self.window: Window = (intensity[0], intensity[1]) if isinstance(intensity, list) else None
+        self.flaws: Flaws = {}
+
+    def calibrate(self, training: Indices) -> Window:
+        """From training images alone, taken at even steps through those of more than 8 bits.
+
+        Unless `auto` is asked for, images that fill the range of 16 bits are left with that.
+        """
+        if self.window:
+            return self.window
+        training = training[[self.paths[index].suffix.lower() not in (".jpg", ".jpeg") for index in training]]
+        deep = training[list(in_parallel(self._is_deep, training))]
+        if extremes := list(filter(None, in_parallel(self._extremes, deep[:: len(deep) // CALIBRATION + 1]))):
+            lows, highs, in_16_bits = zip(*extremes, strict=True)
+            black, white = sorted(lows)[len(lows) // STRAY_IMAGES], sorted(highs)[-1 - len(lows) // STRAY_IMAGES]
+            if black >= white and self.auto:
+                raise UserError(f"nearly every training pixel is {black:g}. Set `intensity` to [black, white].")
+            if black < white and (self.auto or white - black < FILLED or not all(in_16_bits)):
+                self.window = black, white
+        return self.window
+
+    def read(self, indices: Indices) -> Iterator[Pixels | UserError]:
+        return in_parallel(self._load, indices)
+
+    def _load(self, index: int) -> Pixels | UserError:
+        try:
+            with opened(self.paths[index]) as file:
+                picture = decode(file, max(self.shape[:2]), all_bits=bool(self.window))
+                image = picture.shown(self.window)
+                if self.banner:
+                    image = image.crop((0, 0, image.width, round(image.height * (1 - self.banner / picture.height))))
+                if picture.is_stack:
+                    self.flaws[index] = ["stacks"]
+                return _fitted(image, self.shape, self.fit, self.flaws, index)
+        except UnreadableError as error:
+            return UserError(str(error))  # without the traceback, which holds the half-decoded image
+
+    def _is_deep(self, index: int) -> bool:
+        with suppress(UnreadableError):  # `read` lists those
+            return measure(self.paths[index])[2]
+        return False
+
+    def _extremes(self, index: int) -> tuple[float, float, bool] | None:
+        """The darkest and the brightest value, strays aside, and whether all fit 16 bits."""
+        with suppress(UnreadableError), opened(self.paths[index]) as file:
+            colours, _ = images.split_alpha(np.atleast_3d(np.asarray(decode(file, all_bits=True).content)))
+            if len(values := colours[np.isfinite(colours)]):
+                strays = min(max(colours.shape[2], len(values) // STRAY_PIXELS), (len(values) - 1) // 2)
+                low, high = np.partition(values, ends := [strays, len(values) - 1 - strays])[ends]
+                return float(low), float(high), images.fits_16_bits(values)
+        return None
+
+
+def measure(path: Path) -> tuple[int, int, bool]:
     """From the header: the width, the height, and whether there are more than 8 bits."""
-    if not _is_tiff(file):
-        return with_pillow(file, lambda image: (*image.size, _is_deep(image)))
-    with _first_page(file) as page:
+    with opened(path) as file:
+        if not images.is_tiff(file):
+            return images.with_pillow(file, lambda image: (*image.size, images.is_deep(image)))
+        page = images.first_page(file)
         return page.imagewidth, page.imagelength, bool(np.max(page.bitspersample) > 8)
 
 
-def with_pillow(file: IO[bytes], use: Callable[[Image.Image], T]) -> T:
-    """Metadata never costs a picture: what fails is tried again without it."""
-    try:
-        return use(_open(file))
-    except (MemoryError, Image.DecompressionBombError):
-        raise
-    except Exception:
-        if not (bare := without_metadata(file)):
-            raise
-    image = _open(bare[0])
-    image.info.update(bare[1].items())
-    return use(image)
+def _fitted(image: Image.Image | Pixels, shape: Shape, how: Fit, flaws: Flaws, index: int) -> Pixels:
+    """Notes in `flaws` if the image loses much, or is blank."""
+    if isinstance(image, np.ndarray) and image.shape == shape:
+        pixels = content = image
+    else:
+        image = Image.fromarray(image.squeeze()) if isinstance(image, np.ndarray) else image
+        pixels, ratio = fit(image, shape, how), image.width * shape[0] / (image.height * shape[1])
+        content = fit(image, shape, "squash") if how == "pad" and ratio != 1 else pixels
+        if how == "crop" and 1 - min(ratio, 1 / ratio) > MUCH_CUT:
+            flaws.setdefault(index, []).append("cut")
+    if is_blank(content):
+        flaws.setdefault(index, []).append("blank")
+    return pixels
 
 
-def _open(file: IO[bytes]) -> Image.Image:
-    image = Image.open(file, formats=_formats())
-    if image.width * image.height > MAX_PIXELS:
-        raise Image.DecompressionBombError
-    return image
-
-
-@cache
-def _formats() -> tuple[str, ...]:
-    """Only the decoders of the listed suffixes: another of Pillow's would run Ghostscript on a file."""
-    register_heif_opener()
-    return tuple(sorted({kind for suffix, kind in Image.registered_extensions().items() if suffix in READABLE}))
-
-
-def _is_tiff(file: IO[bytes]) -> bool:
-    file.seek(0)
-    return file.read(4) in _TIFF_STARTS
-
-
-def _misread(tiff: Any) -> bool:
-    """Pillow takes the first of several grey bands for the whole, and scrambles uncompressed planes of 16 bits."""
-    if tiff.tag_v2.get(Tag.SamplesPerPixel, 1) == 1:
-        return False
-    planes = tiff.tag_v2.get(Tag.PlanarConfiguration) == PLANARCONFIG.SEPARATE
-    return len(tiff.getbands()) == 1 or (planes and _is_deep(tiff) and tiff.info["compression"] == "raw")
-
-
-def _is_deep(image: Any) -> bool:
-    """Before loading, which forgets how the file stores its pixels."""
-    if image.format == "TIFF":
-        return bool(max(image.tag_v2.get(Tag.BitsPerSample, (1,))) > 8)
-    return image.mode.startswith(("I", "F")) or (image.format == "PNG" and ";16" in image.tile[0].args)
-
-
-def _picture(image: Any, side: int | None, all_bits: bool) -> Decoded:
-    height, content = image.height, image
-    if all_bits and _is_deep(image) and image.mode.startswith(("RGB", "LA")):
-        image.fp.seek(0)
-        content = Levels(imagecodecs.png_decode(image.fp.read()))
-    elif side:
-        image.draft(None, (side, side))
-    image.load()
-    if image.mode.startswith(("I", "F")):
-        # Pillow inverts a TIFF in which zero is white only up to 8 bits.
-        zero_is_white = getattr(image, "tag_v2", {}).get(Tag.PhotometricInterpretation) == PHOTOMETRIC.MINISWHITE
-        content = Levels(np.atleast_3d(image), zero_is_white)
-    orientation = None
-    with suppress(Exception):  # EXIF is damaged in many ways, and viewers then show the picture as it is stored
-        orientation = image.getexif().get(Tag.Orientation)
-    pages = image.format == "TIFF" and image.is_animated
-    return Decoded(content, height, orientation, image.info.get("icc_profile"), pages)
-
-
-@contextmanager
-def _first_page(file: IO[bytes]) -> Iterator[Any]:
-    file.seek(0)
-    with tifffile.TiffFile(file) as tiff:
-        if not tiff.pages:
-            raise UnidentifiedImageError
-        page = tiff.pages.first
-        if page.imagewidth * page.imagelength * page.imagedepth > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        yield page
-
-
-def _tiff(file: IO[bytes]) -> Decoded:
-    with _first_page(file) as page:
-        bands = page.samplesperpixel - (page.extrasamples in _ALPHA)
-        padded = page.photometric == PHOTOMETRIC.RGB and bands == 4  # Pillow passes over a fourth band of RGB too
-        if page.photometric not in (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB):
-            colours = getattr(page.photometric, "name", page.photometric)
-            raise ValueError(
-                f"this TIFF of {colours} colours is damaged, or of a kind that is not read. Save it as RGB"
-            )
-        if bands not in (1, 3) and not padded:
-            raise ValueError(f"it has {bands} bands, and only 1 (grey) or 3 (colour) are read. Save the ones you need")
-        if page.dtype is None or page.dtype.kind not in "uif" or page.bitspersample < 8:
-            raise ValueError(f"its pixels are {page.dtype} of {page.bitspersample} bits. Save it in 8 or 16 bits")
-        if max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))) > page.parent.filehandle.size:
-            raise ValueError("the file is cut short")
-        planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # (separate bands, height, width, interleaved bands)
-        values = np.dstack(planes)[..., : 3 if padded else None]
-        levels = Levels(values, page.photometric == PHOTOMETRIC.MINISWHITE, page.extrasamples == _ALPHA[0])
-        content = levels.image((0, 255)) if values.dtype == np.uint8 else levels
-        orientation, profile = page.tags.valueof(Tag.Orientation), page.tags.valueof(Tag.InterColorProfile)
-        return Decoded(content, page.imagelength, orientation, profile, page.parent.pages.is_multipage)
-
-
-def _why_unidentified(path: Encoded) -> str:
-    if isinstance(path, Path) and not path.stat().st_size:
-        return "the file is empty"
-    if isinstance(path, Path) and path.suffix.lower() in TO_CONVERT:
-        return f"{path.suffix} files are not supported. Convert it to JPEG or PNG"
-    return "not an image, or a damaged one"
+def in_parallel(work: Callable[[int], T], indices: Indices) -> Iterator[T]:
+    """In order, and only a few images ahead of the reader. Threads suffice: decoding needs no GIL."""
+    threads, pending = min(cpu_count(), MAX_THREADS), deque[Future[T]]()
+    with ThreadPoolExecutor(threads) as pool:
+        for index in indices:
+            pending.append(pool.submit(work, int(index)))
+            if len(pending) > 4 * threads:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from ensemblab.errors import UserError, warn
 from ensemblab.sources.listing import some
-from ensemblab.sources.photos import SPLIT_NAMES, as_text
+from ensemblab.sources.names import SPLIT_NAMES, name_key
 
 Parts = tuple[str, ...]  # the folders from some root down to an image
 _FILLER = {"set", "sets", "data", "dataset", "split", "image", "images", "img", "imgs", "photos", "files", "folder"}
+_UNSORTED = {*_FILLER, "unknown", "unlabeled", "unlabelled", "unsorted"}
 _JOINED = re.compile(f"({'|'.join(SPLIT_NAMES)})({'|'.join(sorted(_FILLER))})")
 
 
@@ -36,12 +37,18 @@ def wrappers(folders: Collection[Parts], classes: Collection[str] = ()) -> Parts
     if len(tops) != 1 or min(map(len, folders)) < 2:
         return ()
     [(name, inner)] = tops.items()
-    return () if as_text(name) in classes else (name, *wrappers(inner, classes))
+    return () if name_key(name) in classes else (name, *wrappers(inner, classes))
 
 
 def class_folders(folders: Collection[Parts]) -> set[str]:
     depth = len(wrappers(folders))
-    return {as_text(folder[depth]) for folder in folders if folder[depth:]}
+    return {name_key(folder[depth]) for folder in folders if folder[depth:]}
+
+
+def is_unsorted(folders: Collection[Parts], classes: Collection[str]) -> bool:
+    """Whether a split's images lie loose, or only in folders such as images/ or unknown/, which are no `classes`."""
+    words = {name_key(name): split_in(name) for folder in folders for name in folder}
+    return all(key not in classes and (split or _UNSORTED.issuperset(rest)) for key, (split, rest) in words.items())
 
 
 def find_splits(root: Path, folders: Collection[Parts]) -> dict[str, str]:
@@ -83,7 +90,7 @@ def _named_splits(tops: dict[str, set[Parts]]) -> dict[str, str]:
     }
     train = next((tops[name] for name, split in exact.items() if split == "train"), None)
     if train and (classes := class_folders(train)):  # test_images/ beside it may well have no labels
-        loose = {name: split for name, split in loose.items() if classes & {*map(as_text, sum(tops[name], ()))}}
+        loose = {name: split for name, split in loose.items() if classes & {*map(name_key, sum(tops[name], ()))}}
     elif not exact and "train" not in loose.values():
         loose = {name: split for name, split in loose.items() if _FILLER.issuperset(words[name][1])}
     return exact | loose

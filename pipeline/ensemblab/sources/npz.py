@@ -5,20 +5,22 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
+from numpy.lib.format import read_array_header_1_0, read_array_header_2_0, read_magic
+from numpy.lib.npyio import NpzFile
 from numpy.typing import NDArray
 
 from ensemblab.config.pixels import Fit
 from ensemblab.data.store import SPLITS
 from ensemblab.errors import UserError, warn
-from ensemblab.sources.arrays import Stack, list_arrays
+from ensemblab.sources.decoding import Stack, list_arrays
 from ensemblab.sources.images import MAX_PIXELS
 from ensemblab.sources.listing import Listing, Pixels, Shape, some
+from ensemblab.sources.names import one_spelling
 
 MAX_IMAGES = 20_000_000
 MAX_IMAGE_BYTES = 256 * 10**9  # of one array of images, which is read a piece at a time
@@ -27,8 +29,7 @@ KEYS = [*(f"{split}_{part}" for split in SPLITS for part in ("images", "labels")
 NAME_KEYS = ("classes", "classnames", "classlabels", "labelnames", "targetnames", "categories")  # case and _ aside
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
     shape: tuple[int, ...]
     fortran_order: bool
     dtype: np.dtype[Any]
@@ -36,7 +37,7 @@ class Header:
 
 def list_npz(path: Path, size: int | None, fit: Fit = "crop", evaluation_only: bool = False) -> Listing:
     with _archive(path) as archive:
-        present = [name.removesuffix(".npy") for name in archive.namelist()]
+        present = archive.files
         named = [key for known in NAME_KEYS for key in sorted(present) if key.lower().replace("_", "") == known][:1]
         headers = _headers(archive, present, named, evaluation_only)
         splits = [split for split in SPLITS if f"{split}_images" in headers]
@@ -44,7 +45,9 @@ def list_npz(path: Path, size: int | None, fit: Fit = "crop", evaluation_only: b
         if len(set(shapes.values())) > 1:
             raise UserError(f"the splits' images differ in shape: {some([f'{k} {v}' for k, v in shapes.items()])}.")
         values = {split: _labels(archive, split, headers) for split in splits}
-        names = _class_names(named[0], _read_whole(archive, named[0])) if named else None
+        names = _text(archive[named[0]]).reshape(-1).tolist() if named else None
+        if names is not None and (len(headers[named[0]].shape) != 1 or len(set(names)) < len(names)):
+            raise UserError(f"{named[0]} should be a flat list of names, each one different.")
         classes, labels = _number(values, names)
     if unread := [key for key in present if key not in headers]:
         warn(f"{path}: these arrays are not read: {some(unread)}. Class names go in one called `classes`")
@@ -53,9 +56,9 @@ def list_npz(path: Path, size: int | None, fit: Fit = "crop", evaluation_only: b
 
 
 @contextmanager
-def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
+def _archive(path: Path) -> Iterator[Any]:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with NpzFile(path.open("rb"), own_fid=True) as archive:
             yield archive
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
@@ -64,14 +67,10 @@ def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
 
 
 def _read_header(file: IO[bytes]) -> Header:
-    if np.lib.format.read_magic(file) == (1, 0):
-        return Header(*np.lib.format.read_array_header_1_0(file))
-    return Header(*np.lib.format.read_array_header_2_0(file))
+    return Header(*(read_array_header_1_0 if read_magic(file) == (1, 0) else read_array_header_2_0)(file))
 
 
-def _headers(
-    archive: zipfile.ZipFile, present: list[str], named: list[str], evaluation_only: bool
-) -> dict[str, Header]:
+def _headers(archive: Any, present: list[str], named: list[str], evaluation_only: bool) -> dict[str, Header]:
     needed = {key.split("_")[0] for key in present if key in KEYS[:-1]}
     needed = (needed or {"test"}) if evaluation_only else {"train", *needed}
     optional = ["test_labels"] * (evaluation_only and needed == {"test"})
@@ -83,7 +82,7 @@ def _headers(
             raise UserError(f"it has {some(stray)}. Name that split's arrays {split}_images and {split}_labels.")
     headers = {}
     for key in (key for key in (*KEYS[:-1], *named) if key in present):
-        with archive.open(f"{key}.npy") as file:
+        with archive.zip.open(f"{key}.npy") as file:
             header = headers[key] = _read_header(file)
         if header.dtype.hasobject:
             raise UserError(
@@ -121,12 +120,7 @@ def _image_shape(key: str, header: Header) -> Shape:
     )
 
 
-def _read_whole(archive: zipfile.ZipFile, key: str) -> NDArray[Any]:
-    with archive.open(f"{key}.npy") as file:
-        return np.lib.format.read_array(file, allow_pickle=False)
-
-
-def _labels(archive: zipfile.ZipFile, split: str, headers: dict[str, Header]) -> NDArray[Any]:
+def _labels(archive: Any, split: str, headers: dict[str, Header]) -> NDArray[Any]:
     """A split's labels, as (n,) integers or text."""
     key, count = f"{split}_labels", headers[f"{split}_images"].shape[0]
     if key not in headers:
@@ -139,7 +133,7 @@ def _labels(archive: zipfile.ZipFile, split: str, headers: dict[str, Header]) ->
             f"{key} has the shape {shape}, and an image can have only one label: multi-label data is not supported. "
             "If the rows are one-hot, save labels.argmax(1)."
         )
-    values = _read_whole(archive, key).reshape(count)
+    values = archive[key].reshape(count)
     if values.dtype.kind in "SU":
         return _text(values)
     if values.dtype.kind not in "biuf" or not np.isfinite(values).all() or (values % 1).any():
@@ -151,13 +145,6 @@ def _text(values: NDArray[Any]) -> NDArray[np.str_]:
     return np.char.decode(values, "utf-8") if values.dtype.kind == "S" else values.astype(str)
 
 
-def _class_names(key: str, values: NDArray[Any]) -> list[str]:
-    names: list[str] = _text(values).reshape(-1).tolist()
-    if values.ndim != 1 or len(set(names)) < len(names):
-        raise UserError(f"{key} should be a flat list of names, each one different.")
-    return names
-
-
 def _number(values: dict[str, NDArray[Any]], names: list[str] | None) -> tuple[list[str], dict[str, NDArray[np.int64]]]:
     """The class names, and each split's labels as positions among them."""
     if len({labels.dtype.kind for labels in values.values() if len(labels)}) > 1:
@@ -166,7 +153,10 @@ def _number(values: dict[str, NDArray[Any]], names: list[str] | None) -> tuple[l
     if used.dtype.kind == "i" and len(used) and used[0] < 0:
         raise UserError(f"it has the label {used[0]}. Take unlabelled images out, and count classes from 0.")
     if names is None:
-        names, positions = [str(value) for value in used], np.arange(len(used))
+        spelling = one_spelling(np.concatenate(list(values.values())).tolist() if used.dtype.kind == "U" else ())
+        spelt = [spelling.get(name, name) for name in map(str, used)]
+        numbers = {name: number for number, name in enumerate(dict.fromkeys(spelt))}
+        names, positions = list(numbers), np.array([numbers[name] for name in spelt])
     elif used.dtype.kind == "U":
         if unknown := sorted(set(used.tolist()) - set(names)):
             raise UserError(f"these labels are not in classes: {some(unknown)}.")
@@ -184,13 +174,9 @@ def _number(values: dict[str, NDArray[Any]], names: list[str] | None) -> tuple[l
 
 
 def _stream(path: Path, key: str) -> Iterator[Pixels]:
-    with _archive(path) as archive, archive.open(f"{key}.npy") as file:
-        header = _read_header(file)
-        if header.fortran_order:  # every image is spread over the whole file
-            yield from _read_whole(archive, key)
-            return
-        count, each = header.shape[0], math.prod(header.shape[1:])
-        step = max(1, 2**22 // each)
-        for start in range(0, count, step):
-            rows = min(step, count - start)
-            yield from np.frombuffer(file.read(rows * each), np.uint8).reshape(rows, each)
+    with _archive(path) as archive, archive.zip.open(f"{key}.npy") as file:
+        (count, *shape), fortran_order, _ = _read_header(file)
+        if fortran_order:  # every image is spread over the whole file
+            yield from archive[key]
+        else:
+            yield from (np.frombuffer(file.read(math.prod(shape)), np.uint8).reshape(shape) for _ in range(count))

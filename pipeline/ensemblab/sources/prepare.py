@@ -10,9 +10,9 @@ from ensemblab.config.specs import DataSpec
 from ensemblab.data.about import About
 from ensemblab.data.store import DataInfo, read_data, seal
 from ensemblab.errors import UserError, warn
+from ensemblab.sources.decoding import MUCH_CUT
 from ensemblab.sources.describe import describe
 from ensemblab.sources.folds import write_folds
-from ensemblab.sources.images import MUCH_CUT
 from ensemblab.sources.listing import Listing, require_trained, some
 from ensemblab.sources.npz import list_npz
 from ensemblab.sources.own import list_own
@@ -120,10 +120,9 @@ def _summarise(spec: DataSpec, info: DataInfo, about: About) -> None:
 
 def _warn_of_flaws(spec: DataSpec, info: DataInfo, about: About) -> None:
     key = f"own_datasets.{spec.name}"
-    rescale = f"Check {key}.intensity" if info.intensity else f"If they are 16-bit files, set {key}.intensity: auto"
     total = sum(info.counts.values())
     for names, flaw, remedy in (
-        (about.blank, "are blank or nearly so as stored", rescale),
+        (about.blank, "are blank or nearly so as stored", f"If they have over 8 bits, check {key}.intensity"),
         (
             about.cut,
             f"lose over {MUCH_CUT:.0%} to the centre cut",

@@ -10,7 +10,7 @@ from ensemblab.data.held_out import HELD_OUT
 from ensemblab.data.store import SPLITS
 from ensemblab.errors import UserError
 from ensemblab.sources.listing import Indices, Listing, require_trained, some
-from ensemblab.sources.photos import as_text
+from ensemblab.sources.names import as_text
 from ensemblab.sources.splits import cap, draw_splits
 
 

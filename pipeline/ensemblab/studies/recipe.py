@@ -1,7 +1,7 @@
 """The params.yaml that `ensemblab init --data` writes for a user's images."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,10 @@ from ruamel.yaml.comments import CommentedMap
 
 from ensemblab.config.methods import FAMILIES
 from ensemblab.plan.editing import as_text
-from ensemblab.sources.survey import Survey
+from ensemblab.sources.own import Survey
 
 PHOTO = 64  # pixels; ImageNet's features help little below this
+UNEVEN = "The classes are uneven, so training draws them equally often, and the score is balanced accuracy."
 FINE_TUNING = {
     "optimizer": "adamw",
     "lr": 1e-3,
@@ -63,7 +64,7 @@ def pick_recipe(
 ) -> tuple[str, list[str]]:
     """`default`'s text with a recipe for these images and this machine, and that recipe in words, then `notes`."""
     params, name, size = _parse(default), _name(path), size or usual_size(data, gpu)
-    own: dict[str, Any] = {"path": str(path), "validation": 0.1, **data.settings}
+    own: dict[str, Any] = {"path": str(path), "validation": 0.1}
     settings: dict[str, Any]
     if size.crop:
         family, model, arms = "transfer", "resnet50" if gpu else "resnet18", ["probe", *size.arms]
@@ -96,7 +97,7 @@ def pick_recipe(
     words = [
         f"{data.train_images:,} images of about {data.side} pixels in {data.classes} classes; "
         f"{'a' if gpu else 'no'} GPU found.",
-        *_findings(data),
+        *[UNEVEN] * data.uneven,
         f"{picked}: {size.seeds} seed{'s' * (size.seeds > 1)}, {tuning}.",
         f"Arms: {', '.join(methods)}.",
         f"Images are cropped and mirrored at random. Where that changes their meaning, set models.{model}.flip "
@@ -106,19 +107,10 @@ def pick_recipe(
     return _dump(params, words), words
 
 
-def _findings(data: Survey) -> Iterator[str]:
-    if data.uneven:
-        yield "The classes are uneven, so training draws them equally often, and the score is balanced accuracy."
-    if "fit" in data.settings:
-        yield "A square crop would lose much of these images, so they are padded instead."
-    if "intensity" in data.settings:
-        yield "They have more than 8 bits a channel, so black and white are taken from the training images."
-
-
 def swap_data(preset: str, path: Path, data: Survey) -> tuple[str, list[str]]:
     """A preset's text with the user's images in place of its own data sets."""
     params, name = _parse(preset), _name(path)
-    own: dict[str, Any] = {"path": str(path), "validation": 0.1, **data.settings}
+    own: dict[str, Any] = {"path": str(path), "validation": 0.1}
     first = next(iter(params["datasets"]))
     if size := params["datasets"][first].get("size", None if data.kind == "npz" else 32):
         own["size"] = size

@@ -13,7 +13,7 @@ from ensemblab.methods import method_class
 from ensemblab.plan.params import Params
 from ensemblab.plan.planner import make_plan
 from ensemblab.schedule.placement import Resources, local_jobs, this_machine
-from ensemblab.sources.survey import Survey
+from ensemblab.sources.own import Survey
 from ensemblab.studies.estimate import Outline, Stopwatch, duration, start_up_seconds
 from ensemblab.studies.recipe import PHOTO, Size, further_arms, pick_recipe, usual_size
 from ensemblab.study import Study
