@@ -60,13 +60,16 @@ def init(
 def _for_own_data(
     params: str, data: Path, folder: Path, keep_recipe: bool, hours: float, pixels: int | None
 ) -> tuple[str, list[str]]:
+    from ensemblab.config.specs import DataSpec
     from ensemblab.sources.own import survey
+    from ensemblab.sources.watch import watch_source
     from ensemblab.studies.recipe import PHOTO, swap_data
 
     if not data.exists():
         raise UserError(f"{data} does not exist.")
     if folder.is_relative_to(data):
         raise UserError(f"{folder} would be inside the images' folder. Put the study beside it.")
+    watch_source(DataSpec(name="own", path=str(data)), Study.at(folder))
     found = survey(data)
     if keep_recipe:
         return swap_data(params, data, found)
@@ -88,6 +91,7 @@ def check(
     from ensemblab.plan.load import load_params
     from ensemblab.plan.planner import make_plan
     from ensemblab.schedule.status import stale_jobs
+    from ensemblab.sources.watch import watch_source
     from ensemblab.studies.estimate import duration, estimate_seconds
     from ensemblab.sweeps.experiments import warn_of_untracked_source
     from ensemblab.training.device import find_device
@@ -100,6 +104,8 @@ def check(
         find_device()
     except UserError as error:  # the jobs may run on another machine
         warn(str(error))
+    for spec in (spec for spec in plan.datasets if spec.path):
+        watch_source(spec, study)
     _warn_of_hidden_data(study, plan)
     warn_of_untracked_source(study)
     due = stale_jobs(study, plan)

@@ -11,17 +11,26 @@ MOVE_OUT = "which the study's stages overwrite. Move it out"
 
 
 class StageFolders:
+    """Those of this study, and of any other that a path lies in."""
+
     def __init__(self, study: Study) -> None:
         self.names: dict[Path, str] = {}
-        for root in (study.root, study.home):
-            prepared = (f"data/{folder.name}/{name}" for folder in root.glob("data/*") for name in DATA_OUTPUTS)
-            for name in (*OUTPUTS, *prepared):
-                self.names[root / name] = self.names[Path(os.path.realpath(root / name))] = f"{name}/"
+        self.seen = {study.root, study.home}
+        for root in self.seen:
+            self._add(root, "")
 
     def holding(self, path: Path) -> str | None:
         """The output that `path` lies in, as it is written or where its links lead."""
         for spelling in (Path(os.path.normpath(path)), Path(os.path.realpath(path))):
-            for folder in (spelling, *spelling.parents):
+            for folder in (*reversed(spelling.parents), spelling):
+                if folder not in self.seen and (folder / "stages" / "plan.py").exists():
+                    self._add(folder, f"{folder}/")
+                self.seen.add(folder)
                 if folder in self.names:
                     return self.names[folder]
         return None
+
+    def _add(self, root: Path, prefix: str) -> None:
+        prepared = (f"data/{folder.name}/{name}" for folder in root.glob("data/*") for name in DATA_OUTPUTS)
+        for name in (*OUTPUTS, *prepared):
+            self.names[root / name] = self.names[Path(os.path.realpath(root / name))] = f"{prefix}{name}/"

@@ -13,9 +13,9 @@ class About(BaseModel, frozen=True):
     `test_names` names the test images in their stored order; it is empty where they have no names.
     `test_groups` numbers their groups, such as patients, in the same order; it is empty where there are none.
     With folds, both are of all folds' test images, fold by fold.
-    `leaks` pairs a training image with a test image of the same pixels, by name or as "train #12".
+    `leaks` pairs a training image with a related test image, by name or as "train #12", in splits that had to stand.
     `val_in_train` and `val_in_test` do the same for a validation image, which comes second.
-    `skipped` lists the unreadable files that `skip_unreadable` left out.
+    `skipped` lists the unreadable files that `skip_unreadable` left out, and `left_out` says why any others are.
     `blank` lists the images that are stored as nearly one colour, `cut` those that lost much to the centre cut, and
     `stacks` the TIFFs of which only the first page was read.
     """
@@ -27,6 +27,7 @@ class About(BaseModel, frozen=True):
     val_in_train: list[tuple[str, str]] = []
     val_in_test: list[tuple[str, str]] = []
     skipped: list[str]
+    left_out: dict[str, str] = {}
     blank: list[str] = []
     cut: list[str] = []
     stacks: list[str] = []

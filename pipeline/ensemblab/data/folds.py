@@ -1,11 +1,54 @@
-"""A cross-validated data set: its stored training and test images together, of which each fold tests its own part."""
+"""Cross-validation: the stored training and test images together, of which each fold tests its own part."""
 
+import warnings
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ensemblab.data.store import Data, Split, channel_statistics, folds_file, read_data, whole
+from ensemblab.data.splits import Labels, Mask, generator, members_of
+from ensemblab.data.store import Data, Split, channel_statistics, read_array, read_data
+from ensemblab.errors import UserError
+
+
+def folds_file(folder: Path) -> Path:
+    """The fold, from 1, of each stored training image and then of each stored test image."""
+    return folder / "arrays" / "folds.npy"
+
+
+def deal_folds(labels: Labels, groups: Labels, folds: Labels, classes: list[str], count: int, seed: int) -> Labels:
+    """Give a fold, from 1, to each image that has 0 in `folds`: evenly by class, with groups whole."""
+    from sklearn.model_selection import StratifiedGroupKFold  # only here: it takes a second to import
+
+    groups, folds, rng = np.unique(groups, return_inverse=True)[1], folds.copy(), generator(seed, "folds")
+    found, free = int(groups.max()) + 1, folds == 0
+    if count > (most := min(found, int(np.bincount(labels).max()))):
+        limit = "groups" if most == found < len(labels) else "images of the commonest class"
+        raise UserError(f"folds is {count}, but beside validation there are only {most} {limit}. Lower it.")
+    if free.all():
+        dealt = StratifiedGroupKFold(count).split(labels, labels, rng.permutation(found)[groups])
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that a rare class is not in every fold
+            for fold, (_, tested) in enumerate(dealt, 1):
+                folds[tested] = fold
+    sizes = np.zeros((count + 1, len(classes)), np.int64)
+    np.add.at(sizes, (folds, labels), 1)
+    movable = [members for members in members_of(groups) if free[members].all()]
+    for index in np.concatenate([rng.permutation(len(movable)) for _ in range(3)]):
+        members = movable[index]
+        own, fold = np.bincount(labels[members], minlength=len(classes)), folds[members[0]]
+        if not fold or (sizes[fold] == sizes.sum(axis=0))[own > 0].any():  # new, or with all of a class
+            sizes[fold] -= own
+            lone = (sizes[1:] == sizes.sum(axis=0))[:, own > 0].sum(axis=1)
+            folds[members] = 1 + np.lexsort((sizes[1:].sum(axis=1), sizes[1:] @ own, lone))[0]
+            sizes[folds[members[0]]] += own
+    if names := [f"`{classes[label]}`" for label in np.flatnonzero((sizes > 0).sum(axis=0) == 1)]:
+        raise UserError(
+            f"One fold would have all images of these classes, and so could not train on them: {', '.join(names[:10])}. "
+            "Add images of them that are related to no other, or leave `folds` out."
+        )
+    if len(np.unique(folds)) < count:
+        raise UserError(f"folds is {count}, but the {found} groups leave one of them empty. Lower it.")
+    return folds
 
 
 def read_fold(folder: Path, fold: int | None) -> Data:
@@ -13,7 +56,7 @@ def read_fold(folder: Path, fold: int | None) -> Data:
     data = read_data(folder)
     if fold is None:
         return data
-    folds = _read_folds(folder)
+    folds = read_array(folds_file(folder))
     train, test = _chosen(data, folds != fold), _chosen(data, folds == fold)
     mean, std = channel_statistics(train.images)
     counts = data.info.counts | {"train": len(train), "test": len(test)}
@@ -25,17 +68,12 @@ def tested_images(folder: Path) -> NDArray[np.uint8]:
     data = read_data(folder)
     if not folds_file(folder).exists():
         return data.test.images
-    return np.concatenate([data.train.images, data.test.images])[np.argsort(_read_folds(folder), kind="stable")]
+    order = np.argsort(read_array(folds_file(folder)), kind="stable")
+    return np.concatenate([data.train.images, data.test.images])[order]
 
 
-def _read_folds(folder: Path) -> NDArray[np.int64]:
-    with whole(path := folds_file(folder)):
-        return np.asarray(np.load(path))
-
-
-def _chosen(data: Data, kept: NDArray[np.bool_]) -> Split:
+def _chosen(data: Data, kept: Mask) -> Split:
     first, second = np.split(kept, [len(data.train)])
-    return Split(
-        np.concatenate([data.train.images[first], data.test.images[second]]),
-        np.concatenate([data.train.labels[first], data.test.labels[second]]),
-    )
+    both = zip(vars(data.train).values(), vars(data.test).values(), strict=True)
+    images, labels, *groups = (np.concatenate([one[first], other[second]]) for one, other in both if one is not None)
+    return Split(images, labels, *groups)

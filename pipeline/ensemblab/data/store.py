@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from ensemblab.data.preprocessing import Preprocessing
 from ensemblab.errors import UserError
 
 SPLITS = ("train", "val", "test")
+HELD_OUT = "unfamiliar"  # stored beside the splits: the test images of the classes that training never sees
 
 
 class DataInfo(BaseModel, frozen=True):
@@ -41,6 +42,7 @@ class DataInfo(BaseModel, frozen=True):
 class Split:
     images: NDArray[np.uint8]  # (n, height, width, channels), memory-mapped and read-only
     labels: NDArray[np.int64]  # (n,)
+    groups: NDArray[np.int64] | None = None  # (n,), alike for related images. Only where tuning must hold some out
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -63,13 +65,13 @@ def blank_data(preprocessing: Preprocessing, classes: list[str]) -> Data:
     return Data(DataInfo(classes=classes, counts=dict.fromkeys(SPLITS, 2), fingerprint="blank", **stored), *[split] * 3)
 
 
-def array_file(folder: Path, split: str, part: Literal["images", "labels"]) -> Path:
+def array_file(folder: Path, split: str, part: Literal["images", "labels", "groups"]) -> Path:
     return folder / "arrays" / f"{split}_{part}.npy"
 
 
-def folds_file(folder: Path) -> Path:
-    """The fold, from 1, of each stored training image and then of each stored test image."""
-    return folder / "arrays" / "folds.npy"
+def read_array(path: Path) -> NDArray[Any]:
+    with whole(path):
+        return np.asarray(np.load(path, mmap_mode="r"))  # Linux refuses a copy-on-write map larger than its memory
 
 
 def read_info(folder: Path) -> DataInfo:
@@ -139,10 +141,9 @@ def seal(folder: Path, classes: list[str], fit: Fit = "crop", intensity: Window 
 
 
 def _read_split(folder: Path, split: str) -> Split:
-    with whole(path := array_file(folder, split, "images")):
-        images = np.load(path, mmap_mode="r")  # Linux refuses a copy-on-write map that is larger than its memory
-    with whole(path := array_file(folder, split, "labels")):
-        return Split(images, np.load(path))
+    images, labels = read_array(array_file(folder, split, "images")), read_array(array_file(folder, split, "labels"))
+    groups = array_file(folder, split, "groups")
+    return Split(images, labels.copy(), read_array(groups) if groups.exists() else None)
 
 
 def channel_statistics(images: NDArray[np.uint8]) -> tuple[list[float], list[float]]:

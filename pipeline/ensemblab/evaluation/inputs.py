@@ -13,8 +13,7 @@ from torch import Tensor
 
 from ensemblab.config.evaluation import CORRUPTIONS, SEVERITIES
 from ensemblab.data.folds import read_fold
-from ensemblab.data.held_out import read_held_out
-from ensemblab.data.store import DataInfo, Split, read_data, read_info
+from ensemblab.data.store import HELD_OUT, DataInfo, Split, array_file, read_array, read_info
 from ensemblab.errors import UserError
 from ensemblab.evaluation.corruptions import corrupt
 from ensemblab.runs.predictions import TestSet
@@ -38,7 +37,7 @@ def inputs_of(study: Study, test_set: TestSet, dataset: str, fold: int | None, d
     """For the models of `dataset`, and of that fold."""
     own, folder = read_info(study.data(dataset)), study.data(test_set.dataset)
     if test_set.kind == "ood":
-        images = read_held_out(folder) if test_set.dataset == dataset else read_data(folder).test.images
+        images = read_array(array_file(folder, HELD_OUT if test_set.dataset == dataset else "test", "images"))
         found = _plain(images, own, image=np.arange(len(images)))
     elif test_set.kind == "shift":
         found = _corrupted(read_fold(folder, fold).test, test_set.copies, device)

@@ -19,6 +19,7 @@ from ensemblab.data.store import read_info
 from ensemblab.errors import UserError
 from ensemblab.migrate.defaults import migrated_params, predates_0_3
 from ensemblab.migrate.misread import misreading
+from ensemblab.migrate.splits import KeptSplits, kept_splits
 from ensemblab.plan.load import parse_params
 from ensemblab.plan.planner import make_plan
 from ensemblab.runs.folder import read_run
@@ -47,6 +48,7 @@ class Upgrade:
     trials: int
     stale: dict[str, str]
     data: list[str]
+    splits: list[KeptSplits]
 
     def describe(self) -> str:
         untrained = len(self.plan.jobs) - len(self.stale) - len(self.kept)
@@ -57,6 +59,7 @@ class Upgrade:
             arms = Counter((name.rpartition("/")[0], why) for name, why in found.items())
             lines += [f"  {title} {arm} ({n} seed{'s' * (n > 1)}){why and ': '}{why}" for (arm, why), n in arms.items()]
         lines += [f"  keeps {self.trials} jobs of tuning"] * bool(self.trials)
+        lines += [f"  {kept.describe()}" for kept in self.splits]
         lines += [f"  adds to params.yaml {line}" for line in self.added]
         for name in (data.name for data in self.plan.datasets if data.name not in self.data):
             lines.append(f"  {name} is prepared again, and its runs go stale only if it comes out differently")
@@ -81,7 +84,8 @@ def preview(study: Study) -> Upgrade:
     else:
         data = [] if edits else [spec.name for spec in current_data(study, plan) if spec.name not in misread]
     kept = [job.name for job in plan.jobs if job.name in policy.runs]
-    return Upgrade(plan, params, added, edits, kept, len(policy.runs) - len(kept), stale, data)
+    splits = kept_splits(study, plan.datasets) if predates_0_3(study) else []
+    return Upgrade(plan, params, added, edits, kept, len(policy.runs) - len(kept), stale, data, splits)
 
 
 def apply(study: Study, upgrade: Upgrade, set_aside: bool) -> None:
@@ -97,7 +101,9 @@ def apply(study: Study, upgrade: Upgrade, set_aside: bool) -> None:
         while kept.exists() and kept.read_bytes() != (study.root / name).read_bytes():
             kept = kept.with_name(f"{kept.name}.newer")
         write_if_changed(kept, (study.root / name).read_bytes())
-    if upgrade.added:  # before the pin, which says that this has been done
+    for splits in upgrade.splits:  # before the pin, which says that these steps have been taken
+        splits.write(study)
+    if upgrade.added:
         write_if_changed(study.params, upgrade.params.encode())
     if not study.is_checkout:
         _replace_files(study)

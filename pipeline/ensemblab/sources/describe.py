@@ -1,67 +1,83 @@
-"""Write data/NAME/about: the counts, the images that are in two splits, and a contact sheet."""
+"""Write data/NAME/about: each image's split, the counts, the doubtful images, and a contact sheet."""
 
-import hashlib
+import csv
+import io
+import re
 import unicodedata
-from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from ensemblab.config.plan import write_if_changed
 from ensemblab.data.about import About, about_file, contact_sheet_file
-from ensemblab.data.store import SPLITS, Data
-from ensemblab.sources.folds import Tested
+from ensemblab.data.store import SPLITS, Data, read_data
 from ensemblab.sources.images import fit
 from ensemblab.sources.listing import Flaw, Indices, Listing
+from ensemblab.sources.selection import Selection
 
 SHEET_CLASSES = 120
 TILE, CAPTION, GAP = 56, 18, 8  # pixels
+UNREADABLE = "cannot be read"
+FORMULA = re.compile(r"^(?![+-]?[\d.]+$)(?=\s*[=+@-])")
 
 
-def describe(
-    folder: Path,
-    data: Data,
-    listing: Listing,
-    stored: Mapping[str, Indices],
-    skipped: list[str],
-    tested: Tested | None = None,
-) -> About:
-    """`stored` has, for each split, the listing's index of each of its rows. `tested` is for a data set in folds."""
-    classes = len(data.info.classes)
-    digests = {
-        split: [hashlib.sha256(x.data).digest() for x in np.asarray(getattr(data, split).images)] for split in SPLITS
-    }
-
-    def shared(first: str, second: str) -> list[tuple[str, str]]:
-        """A pair of names for each image of `second` whose stored pixels are also in `first`."""
-        earliest = dict(zip(reversed(digests[first]), stored[first][::-1], strict=True))
-        pairs = zip(digests[second], stored[second], strict=True)
-        return [(listing.name(earliest[digest]), listing.name(index)) for digest, index in pairs if digest in earliest]
+def describe(folder: Path, listing: Listing, chosen: Selection, grouped: bool) -> About:
+    """`grouped` is whether the test images' groups count as one draw each, in the report's intervals."""
+    data, left_out = read_data(folder), {listing.name(index): why for index, why in sorted(chosen.left_out.items())}
+    classes, pool = len(data.info.classes), np.concatenate([chosen.stored["train"], chosen.stored["test"]])
+    tested = pool[np.argsort(chosen.folds[pool], kind="stable")] if chosen.folds.any() else chosen.stored["test"]
+    groups = chosen.groups[tested].tolist()
 
     def flawed(flaw: Flaw) -> list[str]:
         return [listing.name(index) for index in sorted(listing.flaws) if flaw in listing.flaws[index]]
 
     about = About(
         class_counts={split: np.bincount(getattr(data, split).labels, minlength=classes).tolist() for split in SPLITS},
-        test_names=[listing.name(index) for index in stored["test"]] if listing.named else [],
-        test_groups=[] if listing.groups is None else listing.groups[stored["test"]].tolist(),
-        leaks=shared("train", "test"),
-        val_in_train=shared("train", "val"),
-        val_in_test=shared("test", "val"),
-        skipped=skipped,
+        test_names=list(map(listing.name, tested)) if listing.named or chosen.folds.any() else [],
+        test_groups=groups if grouped and len(set(groups)) < len(groups) else [],
+        skipped=[name for name, why in left_out.items() if why == UNREADABLE],
+        left_out={name: why for name, why in left_out.items() if why != UNREADABLE},
         blank=flawed("blank"),
         cut=flawed("cut"),
         stacks=flawed("stacks"),
+        **leaks(listing, chosen),
     )
-    if tested:
-        names = [listing.name(index) for index in tested.indices]  # even a position, which is not in `test`
-        groups = tested.groups.tolist() if tested.groups.max() + 1 < len(tested.groups) else []
-        seen = {"leaks": [], "val_in_test": about.val_in_train + about.val_in_test}  # every image is tested
-        about = about.model_copy(update={"test_names": names, "test_groups": groups, **seen})
-    about_file(folder).parent.mkdir(exist_ok=True)
-    about_file(folder).write_bytes(about.model_dump_json(indent=1).encode())
+    write_if_changed(about_file(folder), about.model_dump_json(indent=1).encode())
+    write_splits(folder, listing, chosen)
     _contact_sheet(data).save(contact_sheet_file(folder))
     return about
+
+
+def leaks(listing: Listing, chosen: Selection) -> dict[str, Any]:
+    """As in about.json."""
+
+    def shared(first: Indices, second: Indices) -> list[tuple[str, str]]:
+        """A pair of names for each image of `second` that has a relative in `first`."""
+        earliest = dict(zip(chosen.groups[first[::-1]].tolist(), first[::-1], strict=True))
+        pairs = zip(chosen.groups[second].tolist(), second, strict=True)
+        return [(listing.name(earliest[group]), listing.name(index)) for group, index in pairs if group in earliest]
+
+    train, val, test = (chosen.stored[split] for split in SPLITS)
+    sides = [(train, test)]
+    if chosen.folds.any():
+        test, folds = np.flatnonzero(chosen.folds), chosen.folds[chosen.folds > 0]
+        sides = [(test[folds != fold], test[folds == fold]) for fold in np.unique(folds)]
+    found = [pair for side in sides for pair in shared(*side)]
+    return {"leaks": found, "val_in_train": shared(train, val), "val_in_test": shared(test, val)}
+
+
+def write_splits(folder: Path, listing: Listing, chosen: Selection) -> None:
+    """A leading ./ or apostrophe keeps a spreadsheet from running a name as a formula."""
+    places = dict.fromkeys(chosen.left_out, "left out")
+    places |= {index: split for split, indices in chosen.stored.items() for index in indices.tolist()}
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(["path", "label", "split"])
+    for index, (label, fold) in enumerate(zip(listing.labels, chosen.folds, strict=True)):
+        place = f"fold {fold}" if fold else places.get(index, "unused")
+        writer.writerow([FORMULA.sub("./", listing.name(index)), FORMULA.sub("'", listing.classes[label]), place])
+    write_if_changed(folder / "about" / "splits.csv", text.getvalue().encode())
 
 
 def _contact_sheet(data: Data) -> Image.Image:

@@ -1,40 +1,47 @@
 """From a data set's spec to data/NAME: list the source, split it, decode it once, and describe it."""
 
 import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from ensemblab.config.outputs import DATA_OUTPUTS
+from ensemblab.config.pixels import Window
 from ensemblab.config.specs import DataSpec
 from ensemblab.data.about import About
-from ensemblab.data.store import DataInfo, read_data, seal
+from ensemblab.data.folds import folds_file
+from ensemblab.data.store import DataInfo, array_file, read_array, seal
 from ensemblab.errors import UserError, warn
+from ensemblab.sources.assignments import identify, remembered
+from ensemblab.sources.describe import UNREADABLE, describe
 from ensemblab.sources.decoding import MUCH_CUT
-from ensemblab.sources.describe import describe
-from ensemblab.sources.folds import write_folds
-from ensemblab.sources.listing import Listing, require_trained, some
+from ensemblab.sources.listing import Indices, Listing, Pixels, require_trained, some
 from ensemblab.sources.npz import list_npz
 from ensemblab.sources.own import list_own
-from ensemblab.sources.selection import select
+from ensemblab.sources.related import Relations, first_alike
+from ensemblab.sources.selection import Selection, capped, draw_splits, select, unfamiliar, with_folds
 from ensemblab.sources.watch import Watch
-from ensemblab.sources.writing import drop_rows, write_images
+from ensemblab.sources.writing import decode, write_images
 from ensemblab.study import Study
 
+Reader = Callable[[Indices], Iterator[Pixels | UserError]]
+TRIAL_POOL = 10  # a trial chooses among this many times the images that it keeps
 SAMPLE = Path(__file__).parent / "fashion_sample" / "fashion-sample.npz"
 
 
 def prepare(spec: DataSpec, study: Study) -> None:
-    """The same spec and source give the same bytes. A failure leaves nothing half-written."""
+    """The same spec, source and splits/NAME.csv give the same bytes. A failure leaves nothing half-written."""
     folder = study.data(spec.name)
     try:
         watch = Watch(spec, study)
-        listing = _list(spec, study)
+        listing = list_source(spec, study)
         watch.add(listing.files)
         _clear(folder)
         folder.mkdir(parents=True, exist_ok=True)
         try:
-            info, about = _store(listing, spec, folder)
+            info, about = _store(listing, spec, study)
             watch.require_unchanged()
         except BaseException:
             _clear(folder)
@@ -46,7 +53,7 @@ def prepare(spec: DataSpec, study: Study) -> None:
         _warn_of_flaws(spec, info, about)
 
 
-def _list(spec: DataSpec, study: Study) -> Listing:
+def list_source(spec: DataSpec, study: Study) -> Listing:
     if spec.path:
         return list_own(study.root / spec.path, spec.size, spec.fit, spec.intensity, spec.evaluation_only)
     if spec.source == "fashion-sample":
@@ -62,34 +69,73 @@ def _clear(folder: Path) -> None:
         shutil.rmtree(folder / output, ignore_errors=True)
 
 
-def _store(listing: Listing, spec: DataSpec, folder: Path) -> tuple[DataInfo, About]:
-    listing, splits, stored = select(listing, spec)
-    intensity = listing.calibrate(stored["test" if spec.evaluation_only else "train"])
-    unreadable = write_images(folder, listing, stored)
+def _store(listing: Listing, spec: DataSpec, study: Study) -> tuple[DataInfo, About]:
+    folder, count = study.data(spec.name), len(listing.labels)
+    if spec.evaluation_only:
+        if not count:
+            raise UserError("There are no images.")
+        listing = replace(listing, splits=np.where((listing.splits == "test") | ("test" not in listing.splits), "test", ""))
+    else:
+        require_trained(listing.classes, listing.labels, listing.splits)
+    if spec.path:
+        chosen, intensity, read = _select_own(listing, spec, study)
+    else:  # a benchmark keeps its official splits
+        splits = listing.splits if spec.evaluation_only else draw_splits(listing, spec)
+        chosen = Selection(capped(listing, splits, spec), np.arange(count), np.zeros(count, np.int64))
+        intensity, read = None, listing.read
+    held, stored = unfamiliar(listing, spec), chosen.stored
+    renumbered = np.argsort(np.argsort(held, kind="stable"))[listing.labels]  # the classes that are kept come first
+    write_images(folder, replace(listing, labels=renumbered, read=read), stored)
+    if not spec.path:
+        indices = np.concatenate([stored[split] for split in ("train", "test", "val")])
+        images = (x for split in ("train", "test", "val") for x in read_array(array_file(folder, split, "images")))
+        chosen.groups[indices] = indices[first_alike(images)]
+        with_folds(listing, spec, stored, chosen.groups, chosen.folds)
+    elif not len(stored["val"]) and not chosen.upgraded and np.bincount(chosen.groups).max() > 1:
+        for split in ("train", "test"):
+            np.save(array_file(folder, split, "groups"), np.unique(chosen.groups, return_inverse=True)[1][stored[split]])
+    if spec.folds:
+        np.save(folds_file(folder), chosen.folds[np.concatenate([stored["train"], stored["test"]])])
+    info = seal(folder, [name for name, gone in zip(listing.classes, held, strict=True) if not gone], spec.fit, intensity)
+    return info, describe(folder, listing, chosen, grouped=bool(spec.path or spec.folds))
+
+
+def _select_own(listing: Listing, spec: DataSpec, study: Study) -> tuple[Selection, Window, Reader]:
+    """The images are decoded first, since their content decides their splits."""
+    count, sampled = len(listing.labels), {"limit": spec.limit and TRIAL_POOL * spec.limit, "unfamiliar": []}
+    pool = capped(listing, listing.splits, spec.model_copy(update=sampled))
+    intensity = listing.calibrate(pool["test" if spec.evaluation_only else "train"])
+    wanted = np.sort(np.concatenate(list(pool.values())))
+    images, unreadable = decode(study.data(spec.name), listing, wanted)
     if unreadable:
         lines = "".join(f"\n  {error}" for error in unreadable.values())
-        found = f"{len(unreadable):,} of {sum(map(len, stored.values())):,} images cannot be read:{lines}"
+        found = f"{len(unreadable):,} of {len(wanted):,} images cannot be read:{lines}"
         if not spec.skip_unreadable:
             raise UserError(f"{found}\nMend or remove them, or set own_datasets.{spec.name}.skip_unreadable: true")
         warn(f"{spec.name}: {found}\nThey are left out.")
-        readable = np.ones(len(splits), bool)
-        readable[list(unreadable)] = False
-        if not spec.evaluation_only:
-            require_trained(listing.classes, listing.labels[readable], splits[readable])
-        for split, indices in stored.items():
-            stored[split] = indices[readable[indices]]
-            if split != "val" and len(indices) and not len(stored[split]):
-                raise UserError(f"None of the {split} images can be read.")
-            if len(stored[split]) < len(indices):
-                drop_rows(folder, split, readable[indices])
-    tested = write_folds(folder, listing, stored, spec) if spec.folds else None
-    info = seal(folder, listing.classes, spec.fit, intensity)
-    skipped = [listing.name(index) for index in unreadable]
-    return info, describe(folder, read_data(folder), listing, stored, skipped, tested)
+    usable = np.isin(np.arange(count), np.setdiff1d(wanted, list(unreadable)))
+    if "test" in listing.splits and not usable[listing.splits == "test"].any():
+        raise UserError("None of the test images can be read.")
+
+    def read(indices: Indices) -> Iterator[Pixels]:
+        return (images[row] for row in np.searchsorted(wanted, indices))
+
+    if spec.evaluation_only:
+        stored = capped(listing, np.where(usable, listing.splits, ""), spec)
+        chosen = Selection(stored, np.arange(count) if listing.groups is None else listing.groups, np.zeros(count, int))
+    else:
+        pixels = list(read(readable := np.flatnonzero(usable)))
+        relations, rows = Relations(listing, readable, pixels), identify(listing, readable, pixels)
+        with remembered(rows, study, spec, listing.named):
+            chosen = select(listing, spec, relations, usable, rows)
+    chosen.left_out.update(dict.fromkeys(unreadable, UNREADABLE))
+    if not spec.evaluation_only and (final := listing.calibrate(chosen.stored["train"])) != intensity:
+        return chosen, final, listing.read  # held-out images have no say in the scaling
+    return chosen, intensity, read
 
 
 def _summarise(spec: DataSpec, info: DataInfo, about: About) -> None:
-    counts, per_class = info.counts, about.class_counts["train"]
+    counts, per_class, listed = info.counts, about.class_counts["train"], f"data/{spec.name}/about/about.json"
     if spec.evaluation_only:
         print(f"{spec.name}: {counts['test']:,} images of {'x'.join(map(str, info.shape))}, for evaluation alone")
         return
@@ -106,6 +152,9 @@ def _summarise(spec: DataSpec, info: DataInfo, about: About) -> None:
         warn(f"{spec.name}: these classes have no test images: {some(untested)}")
     if spec.validation and not counts["val"]:
         warn(f"{spec.name}: there is no validation split, since training cannot spare an image of any class")
+    if about.left_out:
+        examples = "".join(f"\n  {name} {why}" for name, why in list(about.left_out.items())[:5])
+        warn(f"{spec.name}: {len(about.left_out):,} images are left out, and listed in {listed}:{examples}")
     for pairs, these, those in (
         (about.leaks, "test", "training"),
         (about.val_in_train, "validation", "training"),
@@ -113,8 +162,8 @@ def _summarise(spec: DataSpec, info: DataInfo, about: About) -> None:
     ):
         if pairs:
             warn(
-                f"{spec.name}: {len(pairs):,} of the {these} images also occur in {those}, such as "
-                f"{' = '.join(pairs[0])}. data/{spec.name}/about/about.json lists them"
+                f"{spec.name}: {len(pairs):,} of the {these} images have a copy or relative in {those}, such as "
+                f"{' = '.join(pairs[0])}. {listed} lists them"
             )
 
 

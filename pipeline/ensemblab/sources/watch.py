@@ -1,8 +1,6 @@
-"""Keep a data stage honest about its inputs: they must lie outside the outputs, and stay as they are while it runs.
+"""Keep DVC's view of a data stage's inputs true: they lie outside its outputs, and it sees every change to them."""
 
-DVC hashes a stage's dependencies when it ends, so it would record a change made meanwhile as if it had been read.
-"""
-
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,11 +10,19 @@ from ensemblab.errors import UserError
 from ensemblab.sources.columns import is_table
 from ensemblab.sources.images import find_files, is_image
 from ensemblab.sources.listing import some
+from ensemblab.sources.own import kind_of
+from ensemblab.sources.photos import Photo
+from ensemblab.sources.table import is_table, read_table
 from ensemblab.study import Study
+
+NOTE = "Links to the images that a CSV lists, so that DVC notices when one changes. `dvc repro` makes them.\n"
 
 
 class Watch:
-    """Make it before reading the source, and `add` the files that the source turns out to list."""
+    """Make it before reading the source, and `add` the files that the source turns out to list.
+
+    DVC hashes a stage's dependencies when it ends, so it would record a change made meanwhile as if it had been read.
+    """
 
     def __init__(self, spec: DataSpec, study: Study) -> None:
         self.source = study.root / spec.path if spec.path else None
@@ -53,3 +59,27 @@ def _stamp(path: Path) -> tuple[int, int, int] | None:
     except OSError:
         return None
     return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def watch_source(spec: DataSpec, study: Study) -> tuple[Watch, dict[int, Photo]]:
+    """With a table's images by line. Refuses any image that the study's stages would overwrite."""
+    source, watch = study.root / str(spec.path), Watch(spec, study)
+    photos = read_table(source, quiet=True) if kind_of(source) == "csv" else {}
+    watch.add(photo.path for photo in photos.values())
+    return watch, photos
+
+
+def link_images(spec: DataSpec, study: Study) -> None:
+    """Fill links/NAME, which DVC hashes by the files that its links lead to. dvc.yaml itself knows only the CSV."""
+    (watch, photos), folder = watch_source(spec, study), study.root / "links" / spec.name
+    folder.mkdir(parents=True, exist_ok=True)
+    for link in filter(Path.is_symlink, list(folder.glob("CSV line *"))):  # only these: DVC is told to keep the rest
+        link.unlink()
+    (folder / "README").write_bytes(NOTE.encode())
+    for line, photo in photos.items():
+        target = photo.path.parent.resolve() / photo.path.name
+        if not Path(str(spec.path), photo.name).is_absolute():  # such an image moves with the study
+            target = Path(os.path.relpath(target, folder.resolve()))
+        # When an image is deleted, DVC reports its link as missing, so the link's name says which row is meant.
+        (folder / f"CSV line {line} lists {photo.path.name[-50:]}").symlink_to(target)
+    watch.require_unchanged()

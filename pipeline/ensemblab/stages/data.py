@@ -15,7 +15,7 @@ def run(work: Callable[[DataSpec, Study], object]) -> None:
 
 
 def link() -> None:
-    from ensemblab.sources.links import link_images
+    from ensemblab.sources.watch import link_images
 
     run(link_images)
 

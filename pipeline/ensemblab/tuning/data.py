@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from ensemblab.data.splits import hold_out
 from ensemblab.data.store import Data, Split
 from ensemblab.errors import UserError
 
@@ -16,11 +17,13 @@ def without_test(data: Data, scratch: Path) -> Data:
     """Where there is no validation split, a tenth of each class stands in for it, and every class keeps an image."""
     train, val = data.train, data.val
     if not len(val):
-        shuffled = np.random.default_rng(0).permutation(len(train))
-        by_class = shuffled[np.argsort(train.labels[shuffled], kind="stable")]
-        held = np.zeros(len(train), bool)
-        held[by_class[HELD_OUT - 1 :: HELD_OUT]] = True
-        held &= np.bincount(train.labels)[train.labels] > 1
+        rng, held = np.random.default_rng(0), np.zeros(len(train), bool)
+        if train.groups is None:
+            shuffled = rng.permutation(len(train))
+            held[shuffled[np.argsort(train.labels[shuffled], kind="stable")][HELD_OUT - 1 :: HELD_OUT]] = True
+            held &= np.bincount(train.labels)[train.labels] > 1
+        else:
+            held = hold_out(train.labels, train.groups, 1 / HELD_OUT, rng, held, ~held)
         if not held.any():
             raise UserError(f"Tuning needs validation images, and {len(train)} training images leave none to hold out.")
         train, val = _part(train, ~held, scratch), _part(train, held, scratch)

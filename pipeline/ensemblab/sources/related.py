@@ -1,0 +1,136 @@
+"""Find the images that are related: copies of one picture, frames of one clip, or members of one group."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from scipy import fft, sparse
+
+from ensemblab.data.splits import Mask, generator, members_of
+from ensemblab.sources.listing import Indices, Listing, Pixels
+
+Spectra = NDArray[np.float32]  # (n, WAVES, WAVES): each image's lowest frequencies
+SIDE, WAVES = 32, 16
+COPY = 0.05  # the largest cosine distance between copies. benchmarks/duplicates.py measures both errors
+NEARER = 0.25  # relatives are also this much nearer than the images that merely look like them
+TREES, LEAF, SAMPLE = 12, 128, 64
+EXPORTED = re.compile(r"([^/]+)\.rf\.\w+\.\w+$")  # Roboflow's name for each of up to 50 augmentations of a picture
+NUMBERED = re.compile(r"(.*?)(\d+)\.\w+")
+
+
+class Relations:
+    """Among the listing's images at `indices`, whose `pixels` these are. `identical` numbers the distinct ones."""
+
+    def __init__(self, listing: Listing, indices: Indices, pixels: Sequence[Pixels]) -> None:
+        labels, names = listing.labels[indices], [listing.name(index) for index in indices]
+        spectra = np.fromiter(map(_spectrum, pixels), np.dtype((np.float32, (WAVES, WAVES))), len(indices))
+        self.identical = np.arange(len(listing.labels))
+        self.identical[indices] = indices[first_alike(pixels)]
+        sets = [*_exports(names, labels), *_clips(names, labels, spectra)]
+        for keys in (self.identical, listing.groups):
+            sets += [] if keys is None else [members for members in members_of(keys[indices]) if len(members) > 1]
+        # A set is a node of its own, so that it holds together whichever of its images are left out.
+        nodes = len(self.identical) + np.arange(len(sets) + 1)
+        in_sets = (np.stack([indices[each], np.full(len(each), nodes[number])]) for number, each in enumerate(sets))
+        self.edges, self.nodes = np.hstack([indices[_copies(spectra, labels)], *in_sets]), int(nodes[-1])
+
+    def groups(self, among: Mask) -> Indices:
+        """A number for each image, which it shares with those that it is related to through images `among` these."""
+        edges = self.edges[:, np.pad(among, (0, self.nodes - len(among)), constant_values=True)[self.edges].all(axis=0)]
+        graph = sparse.coo_array((np.ones(edges.shape[1], bool), tuple(edges)), (self.nodes, self.nodes))
+        return sparse.csgraph.connected_components(graph, directed=False)[1][: len(among)].astype(np.int64)
+
+
+def first_alike(images: Iterable[Pixels]) -> Indices:
+    """For each image, the position of the first with the same pixels."""
+    first: dict[bytes, int] = {}
+    return np.array([first.setdefault(hashlib.sha256(x.data).digest(), n) for n, x in enumerate(images)], np.int64)
+
+
+def _spectrum(pixels: Pixels) -> Spectra:
+    grey = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).convert("F")
+    waves = fft.dctn(np.asarray(grey.resize((SIDE, SIDE), Image.Resampling.BILINEAR)), norm="ortho")[:WAVES, :WAVES]
+    waves[0, 0] = 0  # the brightness
+    return np.asarray(waves * (np.linalg.norm(waves) > SIDE / 2))  # under half a grey level, there is no picture
+
+
+def _unit(spectra: Spectra) -> NDArray[np.float32]:
+    flat = spectra.reshape(len(spectra), -1)
+    return np.asarray(flat / np.linalg.norm(flat, axis=1, keepdims=True).clip(1e-6))
+
+
+def _detail(spectra: Spectra) -> Spectra:
+    """Look-alikes share a few strong waves, and only copies share the many weak ones. So all count about alike."""
+    weighted = spectra * np.hypot(*np.indices((WAVES, WAVES), np.float32))
+    return _unit(np.sign(weighted) * np.abs(weighted) ** POWER).reshape(spectra.shape)
+
+
+POWER = 0.7
+
+
+def _distances(these: Spectra, those: Spectra) -> NDArray[np.float32]:
+    """The least over the eight ways to turn and mirror a square. Mirroring negates every other wave."""
+    odd, flat = np.resize(np.float32([1, -1]), WAVES), these.reshape(len(these), -1)
+    mirrored = (those, those * odd, those * odd[:, None], those * odd * odd[:, None])
+    ways = np.stack([*mirrored, *(each.mT for each in mirrored)]).reshape(8 * len(those), -1)
+    return np.asarray(1 - (ways @ flat.T).reshape(8, len(those), -1).max(axis=0).T)
+
+
+def _copies(spectra: Spectra, labels: Indices) -> Indices:
+    """Pairs of positions, (2, pairs). Only images in one leaf of a random projection tree are compared."""
+    rng, reach = generator(0, "copies"), np.full(len(spectra), COPY, np.float32)
+    for members in members_of(labels):
+        pool = members if len(members) > SAMPLE // 2 else np.arange(len(labels))
+        others = spectra[rng.choice(pool, min(SAMPLE, len(pool)), replace=False)]
+        for rows in np.array_split(members, len(members) // 4096 + 1):
+            if len(others) > SAMPLE // 4:  # where a quarter of a class is this near, that is what the class looks like
+                usual = np.sort(_distances(_detail(spectra[rows]), _detail(others)))[:, SAMPLE // 4]
+                reach[rows] = np.minimum(COPY, NEARER * usual)
+    detail = np.concatenate([_detail(part) for part in np.array_split(spectra, len(spectra) // 4096 + 1)])
+    unturned = np.abs(detail[:, :8, :8]) + np.abs(detail[:, :8, :8]).mT
+    points, pairs = _unit(unturned), [np.zeros((2, 0), np.int64)]
+    for _ in range(TREES if len(spectra) > LEAF else 1):
+        for leaf in _leaves(points, np.arange(len(spectra)), rng):
+            near = _distances(detail[leaf], detail[leaf]) < np.minimum.outer(reach[leaf], reach[leaf])
+            np.fill_diagonal(near, False)
+            if near.any():
+                pairs.append(leaf[np.argwhere(near & (near.cumsum(axis=1) <= 3)).T])  # a few each join them all
+    return np.hstack(pairs)
+
+
+def _leaves(points: NDArray[np.float32], rows: Indices, rng: np.random.Generator) -> Iterator[Indices]:
+    """Halve the rows along the line between two of them, and so on."""
+    if len(rows) <= LEAF:
+        yield rows
+        return
+    one, other = points[rng.choice(rows, 2, replace=False)]
+    for half in np.array_split(rows[np.argsort(points[rows] @ (one - other))], 2):
+        yield from _leaves(points, half, rng)
+
+
+def _exports(names: list[str], labels: Indices) -> Iterator[Indices]:
+    pictures: dict[tuple[str, int], list[int]] = {}
+    for row, found in enumerate(map(EXPORTED.search, names)):
+        if found:
+            pictures.setdefault((found[1], labels[row]), []).append(row)
+    return (np.array(rows) for rows in pictures.values() if len(rows) <= 50)
+
+
+def _clips(names: list[str], labels: Indices, spectra: Spectra) -> Iterator[Indices]:
+    """Files that differ in their last number, and are far nearer to the next than to the rest of their class."""
+    rng = generator(0, "clips")
+    for members in members_of(labels):
+        series: dict[str, list[tuple[int, int]]] = {}
+        for row in members:
+            if found := NUMBERED.fullmatch(names[row]):
+                series.setdefault(found[1], []).append((int(found[2]), row))
+        others = rng.permutation(members)[: 4 * SAMPLE]
+        for frames in (np.array([row for _, row in sorted(each)]) for each in series.values() if len(each) > 2):
+            if len(outside := np.setdiff1d(others, frames)):
+                coarse = _unit(spectra[frames, :8, :8])
+                step = np.median(1 - (coarse[1:] * coarse[:-1]).sum(axis=1))
+                if step < NEARER * np.median(1 - (coarse @ _unit(spectra[outside, :8, :8]).T).max(axis=1)):
+                    yield frames
