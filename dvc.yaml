@@ -118,7 +118,9 @@ stages:
     outs:
       - reports/index.html
       - reports/runs.csv: {cache: false}
+      - reports/comparisons.csv: {cache: false}
       - reports/tuning.csv: {cache: false}
+      - reports/looks.json: {cache: false, persist: true}  # remembers the seeds that earlier reports judged
       - reports/tables: {cache: false}
       - reports/figures: {cache: false}
       - reports/curves: {cache: false}

@@ -1,15 +1,16 @@
-"""Metrics against values worked by hand, and temperature scaling against SciPy."""
+"""Metrics against values worked by hand, or against SciPy and scikit-learn."""
 
 import numpy as np
 import pytest
 from scipy import optimize, special
+from sklearn.metrics import precision_recall_curve, roc_auc_score, roc_curve
 
 from ensemblab.analysis import metrics
 from ensemblab.analysis.calibration import Outputs, ensemble_equivalent, ensemble_nlls, fit_temperature, scaled_nll
 
 PROBABILITIES = np.array([[0.9, 0.05, 0.05], [0.88, 0.1, 0.02], [0.25, 0.5, 0.25], [0.7, 0.2, 0.1]])
 LABELS = np.array([0, 1, 1, 1])  # right, wrong, right, wrong; no image of class 2
-PREDICTIONS = metrics.Predictions.of(PROBABILITIES, LABELS)
+PREDICTIONS = metrics.Predictions.read(np.log(PROBABILITIES), LABELS)
 
 
 def test_ece_pools_the_images_of_a_bin_before_taking_the_gap():
@@ -18,16 +19,16 @@ def test_ece_pools_the_images_of_a_bin_before_taking_the_gap():
 
 
 def test_full_confidence_falls_in_the_last_bin():
-    counts, _, _ = metrics.reliability(metrics.Predictions.of(np.array([[1.0, 0.0]]), np.array([0])))
+    counts, _, _ = metrics.reliability(metrics.Predictions.read(np.array([[999.0, 0.0]]), np.array([0])))
     assert counts.tolist() == [0] * 14 + [1]
 
 
 def test_brier_sums_squared_errors_over_classes():
-    assert metrics.brier(PROBABILITIES, LABELS) == pytest.approx((0.015 + 1.5848 + 0.375 + 1.14) / 4)
+    assert PREDICTIONS.brier.mean() == pytest.approx((0.015 + 1.5848 + 0.375 + 1.14) / 4)
 
 
 def test_confusion_has_true_classes_in_rows():
-    assert metrics.confusion(PREDICTIONS).tolist() == [[1, 0, 0], [2, 1, 0], [0, 0, 0]]
+    assert metrics.confusion(PREDICTIONS, np.arange(3)).tolist() == [[1, 0, 0], [2, 1, 0], [0, 0, 0]]
     assert metrics.confusion(PREDICTIONS, among=np.array([1, 2])).tolist() == [[1, 0], [0, 0]]
 
 
@@ -45,10 +46,9 @@ def test_mistakes_come_most_confident_first():
     assert metrics.confident_mistakes(PREDICTIONS, 5).tolist() == [1, 3]
 
 
-def test_disagreement_and_accuracy_of_members():
+def test_disagreement_is_a_mean_over_pairs_of_members():
     votes = np.array([[0, 1, 1, 1], [0, 1, 2, 0], [0, 1, 1, 2]])  # pairs differ on 2, 1 and 2 images
     assert metrics.disagreement(votes) == pytest.approx(100 * 5 / 12)
-    assert metrics.member_accuracy(votes, LABELS) == pytest.approx(100 * 9 / 12)
     assert metrics.disagreement(votes[:1]) is None
 
 
@@ -62,12 +62,17 @@ def reference_nll(logits, labels, temperature=1.0):
 
 
 def reference_temperature(logits, labels):
-    found = optimize.minimize_scalar(lambda t: reference_nll(logits, labels, np.exp(t)), bounds=(-4.6, 4.6))
-    return np.exp(found.x)
+    """The NLL is least where the expected logit equals the true class's, on average."""
+
+    def slope(temperature):
+        expected = (special.softmax(logits / temperature, axis=1) * logits).sum(axis=1)
+        return (expected - logits[np.arange(len(labels)), labels]).mean()
+
+    return optimize.brentq(slope, 0.01, 100)
 
 
 @pytest.mark.parametrize("scale", [0.03, 1.0, 4.0, 90.0])
-def test_temperature_is_the_one_scipy_finds(scale):
+def test_temperature_is_where_the_nll_has_no_slope(scale):
     assert fit_temperature(*noisy(0, scale)) == pytest.approx(reference_temperature(*noisy(0, scale)), rel=1e-3)
 
 
@@ -121,3 +126,27 @@ def test_ensembles_of_two_among_three_networks_cover_every_pair():
 @pytest.mark.parametrize(("nll", "networks"), [(1.2, 1), (0.9, 1.5), (0.8, 2), (0.725, 2.75), (0.1, 3)])
 def test_ensemble_equivalent_is_interpolated_and_clamped(nll, networks):
     assert ensemble_equivalent(nll, [1.0, 0.8, 0.7]) == pytest.approx(networks)
+
+
+def predictions(right, confidence):
+    return metrics.Predictions(np.ones(len(right), int), np.array(right, int), np.array(confidence), classes=2)
+
+
+def test_risk_is_one_minus_scikit_learns_precision():
+    rng = np.random.default_rng(0)
+    confidence = rng.random(200)
+    found = predictions(right := rng.random(200) < confidence, confidence)
+    precision = precision_recall_curve(right, confidence)[0][-2::-1]
+    assert metrics.risks(found) == pytest.approx(1 - precision)
+    expected = {"aurc": 1 - precision.mean(), "accuracy_at_80": 100 * precision[159]}
+    assert metrics.abstaining(found) == pytest.approx(expected | {"accuracy_at_95": 100 * precision[189]})
+
+
+def test_ties_in_confidence_favour_no_order():
+    for right in ([1, 1, 0], [1, 0, 1]):
+        assert metrics.risks(predictions(right, [1.0, 0.5, 0.5])) == pytest.approx([0, 0.25, 1 / 3])
+    known, strange = np.random.default_rng(0).integers(0, 40, (2, 100)) + np.array([[9], [0]])
+    familiar, scores = np.arange(200) < 100, np.concatenate([known, strange])
+    false, true, _ = roc_curve(familiar, scores, drop_intermediate=False)
+    assert metrics.placements(known, strange).mean() == pytest.approx(roc_auc_score(familiar, scores))
+    assert metrics.false_positives(known, strange) == false[true >= 0.95][0]

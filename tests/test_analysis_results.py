@@ -4,14 +4,16 @@ import shutil
 
 import numpy as np
 import pytest
-from scipy import special, stats
+from scipy import special
 
 from ensemblab.analysis.findings import analyse
-from ensemblab.analysis.published import published_accuracy, published_gain, published_seconds
 from ensemblab.errors import UserError
+from ensemblab.plan.load import read_yaml
 from ensemblab.plan.params import Params
 from ensemblab.plan.planner import make_plan
+from ensemblab.report.tables.published import published, published_tables
 from ensemblab.runs.folder import read_run
+from ensemblab.studies.scaffold import presets
 from synthetic import PARAMETERS, finished_study, params, results_frame, rewrite
 
 GRID = {"datasets": ["toy"], "models": ["cnn"]}
@@ -78,25 +80,12 @@ def test_a_teacher_is_charged_up_to_the_switch_and_no_further(rows):
     }
 
 
-def test_methods_and_variants_are_corrected_as_two_families(finished, rows):
-    comparisons = {(c.arm.key, c.baseline.key): c.difference for c in analyse(*finished).comparisons}
-    methods = [("ine", "sgd"), ("swa", "sgd"), ("ine_plus", "sgd"), ("ine_plus", "swa"), ("fge", "sgd")]
-    methods += [("ine_plus_plus", "sgd"), ("ine_plus_plus", "fge")]
-    variants = [(f"{method}-m1", base) for method in ("ine", "ine_plus", "ine_plus_plus") for base in ("sgd", method)]
-    assert list(comparisons) == methods + variants
-    accuracy = rows.groupby((rows.method + "-" + rows.variant).str.rstrip("-")).accuracy.apply(list)
-    for family in (methods, variants):
-        p_values = {pair: stats.ttest_rel(accuracy[pair[0]], accuracy[pair[1]]).pvalue for pair in family}
-        smallest = min(p_values, key=p_values.get)
-        assert comparisons[smallest].p_holm == pytest.approx(min(1, len(family) * p_values[smallest]))
-
-
 def test_skipped_baselines_and_a_single_seed_leave_out_what_needs_them(tmp_path):
     findings = analyse(*finished_study(tmp_path, params(seeds=[4], skip=["swa"])))
     assert [arm.key for arm in findings.arms] == ["sgd", "ine", "fge"]
     assert [(c.arm.key, c.difference.verdict) for c in findings.comparisons] == [
-        ("ine", "no verdict"),
-        ("fge", "no verdict"),
+        ("ine", "undecided"),
+        ("fge", "undecided"),
     ]
 
 
@@ -139,15 +128,17 @@ def test_a_row_that_starts_its_heads_from_the_teacher_says_so(tmp_path):
     ]
 
 
-def published(folder, source, model, lookup=published_accuracy, **changes):
+def figures(folder, source, model, **changes):
     raw = params(seeds=[1], datasets={"toy": {"source": source}}, models={"cnn": model}, **changes)
-    return {arm.key: found for arm in analyse(*finished_study(folder, raw, images=12)).arms if (found := lookup(arm))}
+    return {
+        arm.key: found for arm in analyse(*finished_study(folder, raw, images=12)).arms if (found := published(arm))
+    }
 
 
 def test_published_figures_come_with_their_own_budgets(tmp_path):
     variants = {"off": {"objective": "none"}, "m32": {"heads": 32}, "m4": {"heads": 4}}
-    found = published(tmp_path, "cifar100", {"arch": "vgg16"}, ine={**GRID, "variants": variants})
-    assert {key: (figure.accuracy, figure.epochs) for key, figure in found.items()} == {
+    found = figures(tmp_path, "cifar100", {"arch": "vgg16"}, ine={**GRID, "variants": variants})
+    assert {key: (figure["accuracy"], figure["epochs"]) for key, figure in found.items()} == {
         "sgd": (72.55, 200),
         "ine": (73.46, 300),
         "ine-off": (72.16, 300),
@@ -161,9 +152,9 @@ def test_published_figures_come_with_their_own_budgets(tmp_path):
 
 def test_published_transfer_time_and_ste_figures_find_their_settings(tmp_path):
     backbone = {"arch": "timm/inception_v3.tv_in1k", "resize": 320, "crop": 299}
-    assert published(tmp_path / "a", "cars", backbone, ine={}, transfer=GRID)["ine_l2sp"].accuracy == 91.29
-    assert published(tmp_path / "b", "cifar100", {"arch": "wrn28x10"}, published_seconds)["ine"] == (23_701, 22_615)
-    assert published(tmp_path / "c", "cifar10", {"arch": "lenet5"}, published_gain, ste=GRID) == {"ste_dropout": 3.9}
+    assert figures(tmp_path / "a", "cars", backbone, ine={}, transfer=GRID)["ine_l2sp"]["accuracy"] == 91.29
+    assert figures(tmp_path / "b", "cifar100", {"arch": "wrn28x10"})["ine"]["seconds"] == 23_701
+    assert figures(tmp_path / "c", "cifar10", {"arch": "lenet5"}, ste=GRID)["ste_dropout"]["gain"] == 3.9
 
 
 @pytest.mark.parametrize(
@@ -179,4 +170,32 @@ def test_published_transfer_time_and_ste_figures_find_their_settings(tmp_path):
     ],
 )
 def test_nothing_published_stands_beside_other_data_other_networks_or_a_trial(tmp_path, source, model, changes):
-    assert published(tmp_path, source, model, **changes) == {}
+    assert figures(tmp_path, source, model, **changes) == {}
+
+
+def test_a_teachers_flops_are_charged_up_to_the_epoch_that_was_taken(tmp_path):
+    study, plan = finished_study(tmp_path, params(seeds=[1], skip=["fge"]))
+    assert results_frame(study, plan).flops_training.isna().all()  # as in runs of format 1
+    for job in plan.jobs:
+        rewrite(study, job.name, outcome={"flops_training": 7 if job.teacher else 100, "flops_inference": 3})
+    found, taken = results_frame(study, plan).set_index("method"), plan.jobs[-1].teacher.epochs
+    assert taken < 10
+    assert dict(found.flops_training) == pytest.approx(
+        {"sgd": 100, "swa": 100, "ine": 107, "ine_plus": 10 * taken + 7, "ine_plus_plus": 10 * taken + 7}
+    )
+    assert found.flops_inference["ine_plus_plus"] == 6
+
+
+@pytest.mark.parametrize(("trial", "shown"), [(False, 5), (True, 0)])
+def test_published_figures_stand_beside_the_full_size_preset_with_their_budgets(tmp_path, trial, shown):
+    raw = read_yaml(presets()["field-cifar"]) | {"seeds": [1, 2], "trial": trial, "evaluate": {}, "tuning": {}}
+    raw["compare"] |= {"arms": {name: {} for name in ("ema", "mc_dropout", "batch_ensemble", "mimo")}, "students": []}
+    *_, table = published_tables(analyse(*finished_study(tmp_path, raw)))
+    expected = [
+        ("Plain training", "79.8", "0.875", "1×"),
+        ("MC dropout", "80.7", "0.785", "1×"),
+        ("BatchEnsemble", "81.9", "0.690", "5×"),
+        ("MIMO", "82.0", "0.690", "not given"),
+        ("Deep ensemble", "82.7", "0.666", "4×"),
+    ]
+    assert [tuple(row.entries[column].text for column in (0, 4, 5, 6)) for row in table.rows] == expected[:shown]

@@ -11,8 +11,8 @@ from ensemblab.errors import Diverged, UserError
 from ensemblab.export.write import export_run
 from ensemblab.methods.sgd import Sgd
 from ensemblab.report import build
-from ensemblab.report.answer import answer
-from ensemblab.report.notes import find_caveats
+from ensemblab.report.answer import headline
+from ensemblab.report.notes import caveats
 from ensemblab.runs.divergence import warn_of_divergence
 from ensemblab.runs.folder import read_run
 from ensemblab.runs.planned import read_planned
@@ -55,7 +55,7 @@ def test_final_logits_that_are_not_finite_are_a_divergence(copied, monkeypatch):
 @pytest.fixture
 def report(monkeypatch):
     """The real report, but for the time that saving figures takes."""
-    monkeypatch.setattr(build, "save", lambda chart, folder, _: (folder / f"{chart.name}.png").touch())
+    monkeypatch.setattr(build, "save", lambda *_: [])
 
     def built(study, plan):
         build.build_report(study, plan)
@@ -100,11 +100,9 @@ def test_without_plain_training_the_rest_is_compared_and_a_student_blames_its_te
     assert "toy/cnn/deep_ensemble" not in rows.index
     findings = analyse(study, plan)
     assert [(c.arm.key, c.baseline.key) for c in findings.comparisons] == [("ine_plus", "swa")]
-    assert "SGD, INE and FGE diverged, and have no verdict, nor is any method judged" in answer(findings).headline
+    assert headline(findings) == "No method is shown to beat SWA."
     assert "%" not in (study.reports / "tables/time.md").read_text(encoding="utf-8")
-    assert "so ine-plain, fge could not start. Lower models.cnn.lr." in " ".join(
-        find_caveats(study, findings).notes(findings.arms)
-    )
+    assert "so ine-plain, fge could not start. Lower models.cnn.lr." in " ".join(caveats(findings, findings.arms))
     write_plan(plan, study)
     for name in ("toy/cnn/ine-plain/seed1", "toy/cnn/deep_ensemble"):
         with pytest.raises(UserError, match=r"diverged, so it has no network\. Lower models\.cnn\.lr"):
@@ -118,15 +116,8 @@ def test_a_study_in_which_everything_diverged_has_a_report(tmp_path, report):
     assert table.filter(like="status").squeeze().tolist() == ["diverged"] * 6
     assert (set(rows.status), rows.accuracy.count()) == ({"diverged"}, 0)
     page = (study.reports / "index.html").read_text(encoding="utf-8")
-    assert "Nothing can be compared." in page
-    assert "the run to export" not in page
-
-
-def test_blank_and_heavily_cut_images_are_noted(tmp_path):
-    study, plan = finished_study(tmp_path, params(seeds=[1]), images=6, about={"blank": ["a", "b"], "cut": ["c"]})
-    findings = analyse(study, plan)
-    blank, cut = (note for note in find_caveats(study, findings).notes(findings.arms) if "about.json" in note)
-    assert (blank[:23], cut[:20]) == ("Blank in SVHN: 2 images", "Cut in SVHN: 1 image")
+    assert "Nothing can be compared, because training diverged." in page
+    assert "ensemblab export" not in page
 
 
 @pytest.mark.parametrize("name", ["history.csv", "logits.safetensors", "run.json"])

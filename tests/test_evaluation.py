@@ -1,7 +1,6 @@
 """Every arm of the field's preset, really trained, on corrupted, shifted and unfamiliar images."""
 
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -14,9 +13,6 @@ from scipy import stats
 from scipy.special import softmax
 from sklearn import metrics
 
-from ensemblab.analysis.arms import gather_arms
-from ensemblab.analysis.comparisons import compare
-from ensemblab.analysis.contrasts import contrast
 from ensemblab.analysis.findings import analyse
 from ensemblab.cli.studies import init
 from ensemblab.config.evaluation import CORRUPTIONS, SEVERITIES
@@ -43,7 +39,7 @@ from ensemblab.tracking.store import open_store
 from ensemblab.tracking.sync import sync
 from jobs import prepared, train_all
 from mirrored import with_store
-from studies import edit_params, write_npz
+from studies import edit_params, make_study, tiny_params, write_npz
 
 PLAIN, SNAPSHOT = "toy/cnn/plain/seed1", "toy/cnn/snapshot/seed1"
 ORDER = ["2", "3", "0", "1"]  # of the other clinic's classes
@@ -137,11 +133,8 @@ def test_every_arm_has_every_score_and_a_row_in_the_summary(field):
         assert (field[0].reports / "figures" / f"{name}.pdf").exists()
 
 
-def test_the_page_folds_undecided_comparisons_away_and_gives_their_cost_in_flops(field):
-    page = (field[0].reports / "index.html").read_text(encoding="utf-8")
-    folded = page.partition("undecided comparisons</summary>")[2].partition("</details>")[0]
-    (sentence,) = (line for line in folded.splitlines() if line.startswith("<li><b>BatchEnsemble"))
-    assert "4 times the FLOPs at inference" in sentence
+def test_a_differences_cost_to_predict_is_in_flops(field):
+    assert "4× the cost to predict" in table(field[0], "differences").set_index("Method").Cost["BatchEnsemble"]
 
 
 def test_a_pooled_result_costs_its_members_and_a_student_its_teacher_too(field):
@@ -200,26 +193,42 @@ def test_each_result_answers_the_test_set_as_it_did_after_training(field):
 
 
 @pytest.mark.parametrize("score", ["shift_accuracy", "shift_nll", "ood_auroc", "shifted_accuracy.clinic"])
-def test_the_main_scores_get_scipys_interval_over_seeds_and_a_wider_one_on_new_images(field, score):
+def test_the_main_scores_get_an_interval_around_scipys_over_seeds(field, score):
     by_seed = rows(field[0]).pivot(index="seed", columns="arm", values=score).dropna(subset="plain")
     arm = by_seed.dropna(axis=1).sub(by_seed.plain, axis=0).std().idxmax()  # seeds that tie get a wider interval
-    found = table(field[0], f"differences_{score}").set_index(["Method", "Baseline"])
-    found = found.loc[field[1].infos[arm].label, "Plain training"]
+    [found] = (c.difference for c in analyse(*field).compare(score) if (c.arm.key, c.baseline.key) == (arm, "plain"))
     low, high = stats.ttest_rel(by_seed[arm], by_seed.plain).confidence_interval()
-    assert (found["95% interval low"], found["95% interval high"]) == pytest.approx((low, high))
-    assert found["On new images low"] < low < high < found["On new images high"]
-    assert (found["On new images low"] + found["On new images high"]) == pytest.approx(low + high)
+    span = {"shift_nll": np.inf, "ood_auroc": 1}.get(score, 100)
+    assert found.mean == pytest.approx((low + high) / 2, abs=1e-6)
+    assert -span <= found.interval[0] <= max(low, -span) < min(high, span) <= found.interval[1] <= span
+    assert found.mean in table(field[0], f"differences_{score}").Difference.map(pytest.approx).tolist()
 
 
-def test_a_clear_gap_is_a_verdict_and_for_nll_less_is_better(field):
-    def apart(result):
-        scores = {name: value + 50 * (result.arm == "ema") for name, value in result.scores.items()}
-        return replace(result, scores=scores)
+def test_under_folds_each_image_is_scored_by_its_own_fold_and_other_data_by_all(tmp_path):
+    toy, other = write_npz(tmp_path / "toy.npz", train=60, test=21, classes=4), write_npz(tmp_path / "b.npz", seed=1)
+    raw = tiny_params(toy, folds=2, seeds=[1, 2], skip=["ine", "swa", "fge"])
+    raw["own_datasets"]["toy"]["unfamiliar"] = [3]
+    raw["own_datasets"]["clinic"] = {"path": str(other)}
+    raw["models"]["cnn"]["epochs"] = 2
+    study = make_study(tmp_path / "study", raw | {"evaluate": {"shift": True, "corruptions": 1, "shifted": ["clinic"]}})
+    evaluate(study, plan := train_all(study), Resources(jobs=1))
+    findings = analyse(study, plan)
 
-    findings = analyse(*field)
-    comparisons = compare(gather_arms(field[1], [apart(r) for r in findings.results if r.arm in ("plain", "ema")]))
-    verdicts = [contrast(comparisons, score, {})[0].difference.verdict for score in ("ood_auroc", "shift_nll")]
-    assert verdicts == ["better", "worse"]
+    def right(name):
+        each = [load_file(study.evaluation / f"toy/cnn.fold{fold}/sgd/seed1/{name}.safetensors") for fold in (1, 2)]
+        return [100.0 * (arrays["predicted"] == arrays["labels"]) for arrays in each]
+
+    result = findings.arms[0].results[0]
+    assert result.scores["shift_accuracy"] == pytest.approx(np.concatenate(right("shift")).mean())
+    expected = np.average(right("shifted.clinic"), axis=0, weights=[len(each) for each in right("clean")])
+    assert result.per_image("shifted_accuracy.clinic")["clinic"] == pytest.approx(expected)
+    for score in ("shift_accuracy", "shift_nll", "shifted_accuracy.clinic", "ood_auroc"):
+        [c] = findings.compare(score)
+        assert c.difference.mean == pytest.approx(c.arm.spread(score).mean - c.baseline.spread(score).mean, abs=1e-6)
+        assert c.difference.interval[0] < c.difference.mean < c.difference.interval[1]
+    edit_params(study, ine__datasets=["toy", "clinic"])
+    with pytest.raises(UserError, match="`clinic` is dealt into `folds`, so it has no test split"):
+        load_params(study)
 
 
 def test_every_score_reaches_mlflow(field, study):

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from ensemblab.analysis.findings import analyse
-from ensemblab.analysis.sampling import Sample
+from ensemblab.analysis.verdicts import Paired, Sample, compare
 from ensemblab.config.specs import DataSpec
 from ensemblab.data import folds
 from ensemblab.data.about import read_about
@@ -16,13 +16,12 @@ from ensemblab.export.write import export_run
 from ensemblab.plan.load import load_params
 from ensemblab.plan.planner import make_plan
 from ensemblab.report import build
-from ensemblab.report.advice import advise
+from ensemblab.report.answer import advise
 from ensemblab.runs.folder import read_run
 from ensemblab.sources.prepare import prepare
 from ensemblab.study import Study
 from jobs import train_all
-from simulated import cross_validated
-from studies import edit_params, make_study, tiny_params, write_npz
+from studies import make_study, tiny_params, write_npz
 from synthetic import diverge
 
 
@@ -98,13 +97,10 @@ def test_teachers_overrides_and_messages_follow_a_model_into_each_fold(tmp_path)
     assert {(job.model, job.recipe.momentum) for job in plan.jobs} == {(f"cnn.fold{n}", 0.5) for n in (1, 2, 3)}
     assert all(job.teacher.run.startswith(f"toy/{job.model}/") for job in plan.jobs if job.teacher)
     assert plan.rate_keys["toy/cnn.fold2/sgd"] == plan.rate_keys["toy/cnn.fold3/plain"] == "models.cnn.lr"
-    edit_params(study, evaluate__shift=True)
-    with pytest.raises(UserError, match="folds: `evaluate` and `unfamiliar` need one test set"):
-        load_params(study)
 
 
 def test_a_trained_study_reports_one_result_a_seed_over_all_folds(tmp_path, monkeypatch):
-    monkeypatch.setattr(build, "save", lambda chart, folder, _: (folder / f"{chart.name}.png").touch())
+    monkeypatch.setattr(build, "save", lambda *_: [])
     raw = tiny_params(write_npz(tmp_path / "toy.npz", train=40, test=21), folds=2, seeds=[1, 2], skip=["swa", "fge"])
     raw["models"]["cnn"]["epochs"] = 2
     study = make_study(tmp_path / "study", raw)
@@ -121,27 +117,18 @@ def test_a_trained_study_reports_one_result_a_seed_over_all_folds(tmp_path, monk
     assert [r.accuracy for r in findings.arms[0].results] == pytest.approx(
         [100 * right("sgd", s).mean() for s in (1, 2)]
     )
-    [comparison] = findings.comparisons
+    comparison = findings.comparisons[0]
     by_image = np.array([100.0 * right("ine-plain", seed) - 100.0 * right("sgd", seed) for seed in (1, 2)])
-    assert comparison.on_new == Sample.of("accuracy", np.zeros(51, int), folds=2).interval(by_image)
+    [expected] = compare([Paired("", [(Sample.of("accuracy", np.zeros(51, int), folds=2), by_image)])], margin=1)
+    assert comparison.difference.interval == expected.interval
     rows = pd.read_csv(study.reports / "runs.csv").set_index("run")
     assert rows.sources["toy/cnn.fold2/deep_ensemble"] == "toy/cnn.fold2/sgd/seed1 toy/cnn.fold2/sgd/seed2"
-    assert "Cross-validated in 2 folds" in (study.reports / "tables/conclusions.md").read_text(encoding="utf-8")
+    assert "Cross-validated in 2 folds" in (study.reports / "tables/differences.md").read_text(encoding="utf-8")
     [advice] = advise(findings)
     export_run(study, advice.command.split()[2], tmp_path / "model")
     diverge(study, plan, "toy/cnn.fold2/sgd/seed1")
     findings = analyse(study, plan)
-    assert ([arm.name for arm in findings.diverged], findings.comparisons) == (
+    assert ([arm.name for arm in findings.every_arm if arm.diverged], findings.comparisons) == (
         ["toy/cnn/sgd", "toy/cnn/deep_ensemble"],
         [],
     )
-
-
-def test_the_images_variance_grows_by_nadeau_and_bengios_factor():
-    differences = np.random.default_rng(0).normal(size=(1, 200))
-    error, freedom = Sample.of("nll", np.zeros(200, int), folds=5).error(differences)
-    assert (error**2, freedom) == pytest.approx(((1 + 5 / 4) * differences.var(ddof=1) / 200, 199))
-
-
-def test_equally_good_learners_are_rarely_told_apart():
-    assert cross_validated(images=120, folds=5, studies=200)["false claim"] <= 0.05

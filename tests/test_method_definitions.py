@@ -2,7 +2,6 @@
 
 import copy
 import math
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +10,6 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from ensemblab.analysis.doubts import _falls
 from ensemblab.methods import built_in
 from ensemblab.methods.batch_ensemble import EveryMember, RankOne
 from ensemblab.methods.mc_dropout import Mask, Thinned
@@ -147,22 +145,6 @@ def test_a_later_member_is_a_plain_run_of_its_own_on_the_next_batches(start, nam
     for epoch in (3, 4):
         alone.train_epoch(epoch)
     assert_close(whole.method.predictor(["member2"]).state_dict(), alone.method.model.state_dict(), rtol=0, atol=0)
-
-
-def test_a_new_members_start_is_not_taken_for_unstable_training(start):
-    trainer = start("split_ensemble", {"epochs": 6, "schedule": "constant"}, members=2)
-    job = trainer.job
-    run = SimpleNamespace(
-        record=SimpleNamespace(job=job, heldout="val"), outcome=SimpleNamespace(steps=6000), array=lambda _: None
-    )
-    history = list(trainer.epochs())
-
-    def falls(*accuracies):
-        rows = [row | {"train_accuracy": value} for row, value in zip(history, accuracies, strict=True)]
-        return len(list(_falls(run, {job.name: rows})))
-
-    assert falls(50, 80, 90, 50, 80, 90) == 0
-    assert falls(50, 80, 90, 50, 20, 90) == 1
 
 
 def test_a_budget_with_fewer_steps_than_members_has_a_member_a_step_and_says_so(start, capsys):

@@ -85,8 +85,7 @@ def test_a_joined_probe_is_judged_against_the_sections_plain_training_and_export
     assert rows.epochs.to_dict() == {"l2": 2, "probe": 1, "deep_ensemble": 4}
     assert rows.sources["deep_ensemble"] == "toy/cnn/l2/seed1 toy/cnn/l2/seed2"
     assert "Linear probe (one pass),L²," in (study.reports / "tables" / "differences.csv").read_text(encoding="utf-8")
-    page = (study.reports / "index.html").read_text(encoding="utf-8")
-    assert "the same budget (2 epochs). The exception, far below that budget: Linear probe" in page
+    assert "0.5× the epochs" in (study.reports / "index.html").read_text(encoding="utf-8")
     probe, plain = (read_run(study.run(f"toy/cnn/{arm}/seed1")) for arm in ("probe", "l2"))
     assert probe.outcome.flops_training < plain.outcome.flops_training / 4
     export_run(study, "toy/cnn/probe/seed1", tmp_path / "model")

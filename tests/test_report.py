@@ -1,8 +1,10 @@
 """The whole report, built from made-up runs."""
 
 import csv
+import html
 import json
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -11,8 +13,10 @@ from html.parser import HTMLParser
 import pandas as pd
 import pytest
 from markdown_it import MarkdownIt
+from typer.testing import CliRunner
 
 from ensemblab.analysis.findings import analyse
+from ensemblab.cli.app import app
 from ensemblab.errors import UserError
 from ensemblab.report.build import build_report
 from ensemblab.report.tables.formats import as_markdown
@@ -37,10 +41,10 @@ EVERYTHING = params(
 class Page(HTMLParser):
     """A page's tags with their attributes, and the text of each cell and heading."""
 
-    def __init__(self, html):
+    def __init__(self, source):
         super().__init__()
         self.tags, self.cells, self.inside = [], [], False
-        self.feed(html)
+        self.feed(source)
 
     def handle_starttag(self, tag, attrs):
         self.tags.append((tag, dict(attrs)))
@@ -93,11 +97,11 @@ def small(tmp_path_factory):
 
 def test_a_study_of_all_families_gets_every_table_and_figure_in_every_format(study, finished):
     tables = "accuracy ste transfer time ste_time transfer_time parameters calibration diversity differences "
-    tables += "conclusions differences_nll export balanced_accuracy recall.toy.cnn recall.toy.lenet summary abstaining"
+    tables += "differences_nll export balanced_accuracy recall.toy.cnn recall.toy.lenet summary abstaining"
     figures = "training ste_training transfer_training kl heads switch ste_activations maps.toy.cnn forest "
     figures += "reliability confusion.toy mistakes.toy"
     assert set(contents(study)) == {
-        *("index.html", "runs.csv", "tuning.csv", "summary.json"),
+        *("index.html", "runs.csv", "comparisons.csv", "tuning.csv", "summary.json", "looks.json"),
         *("curves/accuracy.csv", "curves/kl.csv", "curves/template.json"),
         *(f"tables/{name}.{kind}" for name in tables.split() for kind in ("md", "tex", "tabular.tex", "csv")),
         *(f"metrics/{arm.name}.json" for arm in analyse(*finished).arms),
@@ -140,13 +144,8 @@ def test_the_time_table_gives_the_overhead_over_sgd(study):
 
 
 def test_the_page_opens_with_the_planted_effects(study):
-    opening = text(study, "index.html").split("<table>")[0]
-    for claim in (
-        "SWA beats SGD",
-        "L²-SP loses to ordinary fine-tuning (L²)",
-        "FGE cannot be told from SGD",
-        "the run to export is toy/cnn/swa/",
-    ):
+    opening = text(study, "index.html").split("<table")[0]
+    for claim in ("SWA beats SGD", "L²-SP loses to ordinary fine-tuning (L²)", "ensemblab export toy/cnn/swa/"):
         assert claim in opening
 
 
@@ -154,13 +153,12 @@ def test_every_table_in_every_format_says_that_it_is_a_trial_and_a_demonstration
     for path in (study.reports / "tables").iterdir():
         assert "Trial run" in path.read_text(encoding="utf-8"), path.name
         assert "no evidence about the methods" in path.read_text(encoding="utf-8"), path.name
-    for before in text(study, "index.html").split("<table>")[:-3]:  # the last two tables list the runs
-        assert "Trial run" in before
+    assert text(study, "index.html").count("Trial run") == 1
 
 
 def test_every_table_of_verdicts_says_that_the_study_was_not_tuned(study):
-    saying = {name.split(".")[0] for name, content in contents(study).items() if b"Not tuned" in content}
-    assert saying == {"index", "tables/conclusions", "tables/differences", "tables/differences_nll"}
+    saying = {name.split(".")[0] for name, content in contents(study).items() if b"ran no tuning" in content}
+    assert saying == {"index", "tables/differences", "tables/differences_nll"}
 
 
 def test_the_page_needs_nothing_else_and_its_cells_lead_to_their_runs(study):
@@ -168,16 +166,24 @@ def test_the_page_needs_nothing_else_and_its_cells_lead_to_their_runs(study):
     assert all(attributes["src"].startswith("data:") for _, attributes in page.tags if "src" in attributes)
     targets = {f"#{attributes['id']}" for _, attributes in page.tags if "id" in attributes}
     links = {attributes["href"] for tag, attributes in page.tags if tag == "a"}
-    assert "#runs/toy/cnn/ine_plus_plus-m1" in links
     assert {link for link in links if link.startswith("#")} <= targets
-    shown = {name for name in contents(study) if not name.startswith(("curves", "metrics", "index", "tuning"))}
+    shown = {name for name in contents(study) if not name.startswith(("curves", "metrics", "index", "looks"))}
     assert {link for link in links if not link.startswith("#")} == shown
-    assert set(pd.read_csv(study.reports / "runs.csv").run) <= set(page.cells)
+    named = set(re.findall(r"runs/[\w/.-]*\w", text(study, "index.html")))
+    assert len(named) > 30
+    assert all((study.root / name / "run.json").exists() for name in named)
+
+
+def test_the_page_has_each_paper_once_and_no_row_or_column_of_dashes(study):
+    page = text(study, "index.html")
+    assert [page.count(paper) for paper in ("Garipov", "Lakshminarayanan", "Srivastava")] == [1, 1, 1]
+    for path in study.reports.glob("tables/*.csv"):
+        assert pd.read_csv(path).filter(regex="(?<! sd)$").notna().any().all(), path.name
 
 
 def test_a_users_text_stays_text_in_html_markdown_and_spreadsheets(study):
     page = Page(text(study, "index.html"))
-    assert {AWKWARD, *CLASSES} <= set(page.cells)
+    assert {AWKWARD, f"=α ± δ² on {AWKWARD}"} <= set(page.cells)
     assert not {"script", "i"} & {tag for tag, _ in page.tags}
     render = MarkdownIt("commonmark").enable("table").render
     assert set(CLASSES) <= set(Page(render(text(study, "tables/recall.toy.cnn.md"))).cells)
@@ -237,13 +243,25 @@ def test_a_sweep_points_tables_figures_and_page_say_which_point_they_are(small, 
     assert b"experiment" not in contents(small[0])["tables/ste.md"]
 
 
-def test_a_difference_names_the_runs_of_both_its_arms(study):
-    links = [attributes for _, attributes in Page(text(study, "index.html")).tags if "data-runs" in attributes]
-    assert {run for link in links for run in link["data-runs"].split()} == set(
-        pd.read_csv(study.reports / "runs.csv").run
-    )
-    runs = next(link["data-runs"] for link in links if link["href"] == "#runs/toy/cnn/fge/vs/toy/cnn/sgd")
-    assert runs.split() == [f"toy/cnn/{arm}/seed{seed}" for arm in ("fge", "sgd") for seed in (1, 2, 3)]
+def test_a_number_names_its_runs_for_mlflows_links(study):
+    links = [
+        attributes["data-runs"].split()
+        for _, attributes in Page(text(study, "index.html")).tags
+        if "data-runs" in attributes
+    ]
+    assert {run for runs in links for run in runs} == set(pd.read_csv(study.reports / "runs.csv").run)
+    assert [f"toy/cnn/{arm}/seed{seed}" for seed in (1, 2, 3) for arm in ("fge", "sgd")] in links
+
+
+def test_the_printed_export_command_runs(copied, monkeypatch):
+    study, plan = copied
+    monkeypatch.setattr("ensemblab.report.build.save", lambda *_: [])
+    monkeypatch.chdir(study.root)
+    build_report(study, plan)
+    program, *arguments = shlex.split(html.unescape(re.search("<code>(.*)</code>", text(study, "index.html"))[1]))
+    done = CliRunner().invoke(app, arguments)
+    assert (program, done.exit_code) == ("ensemblab", 0), done.output
+    assert json.loads((study.root / "model/model.json").read_bytes())["run"] == arguments[1]
 
 
 def test_training_again_to_equal_logits_changes_neither_accuracy_tables_nor_summary(small, tmp_path):
@@ -254,6 +272,7 @@ def test_training_again_to_equal_logits_changes_neither_accuracy_tables_nor_summ
     assert changed == {
         "index.html",
         "runs.csv",
+        "looks.json",
         *(f"tables/ste_time.{kind}" for kind in ("md", "tex", "tabular.tex", "csv")),
     }
 
@@ -261,9 +280,9 @@ def test_training_again_to_equal_logits_changes_neither_accuracy_tables_nor_summ
 def test_one_seed_without_validation_data_gets_no_deviation_no_verdict_and_no_export(small):
     study = small[0]
     page = text(study, "index.html")
-    assert "there is no verdict" in page
+    assert "One seed is too few to say which method is better." in page
     assert "There is no validation data for SVHN" in page
-    assert "±" not in page
+    assert not re.search(r"\d ± \d", page)
     assert set(json.loads(text(study, "summary.json"))["toy"]["lenet"]["dropout"]) == {"accuracy", "nll", "n"}
     assert text(study, "curves/kl.csv") == "epoch,kl,series\n"
 
@@ -277,7 +296,7 @@ def test_a_papers_own_setting_is_shown_beside_its_figures_and_their_budgets(tmp_
         ine={"datasets": ["c100"], "models": ["vgg"]},
         ste={"datasets": ["c10"], "models": ["lenet"]},
     )
-    accuracy, time, ste = map(as_markdown, published_tables(analyse(*finished_study(tmp_path, raw))))
+    accuracy, time, ste = map(as_markdown, list(published_tables(analyse(*finished_study(tmp_path, raw))))[:3])
     assert re.search(r"\| SGD .*\| +10 \| +72.55 ± 0.10 \| +200 \|", accuracy)
     assert re.search(r"\| INE .*\(\+20.0%\) \| +10 \| +7,458 \(\+0.9%\)", time)
     assert re.search(r"\| STE \(dropout\) .*\| +10 \| +\+3.9 \| +256 \|", ste)

@@ -9,7 +9,7 @@ import pytest
 from ensemblab.analysis import logits
 from ensemblab.analysis.findings import analyse
 from ensemblab.errors import UserError
-from ensemblab.report.figures.errors import error_charts
+from ensemblab.report.figures.images import error_charts
 from synthetic import finished_study, params, results_frame, rewrite
 
 
@@ -31,10 +31,10 @@ def test_neither_the_analysis_nor_the_confusion_figure_holds_the_square_of_the_c
     monkeypatch.setattr(logits, "BLOCK", 50 * classes)
     tracemalloc.start()
     try:
-        chart = next(error_charts(study, analyse(study, plan), {}))
+        chart = next(error_charts(analyse(study, plan)))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert peak < 4 * classes**2  # one run's logits
     assert "40 of the 2,000 classes" in chart.caption
-    assert chart.figure.axes[0].images[0].get_array().shape == (40, 40)
+    assert chart.sheet.figure.axes[0].images[0].get_array().shape == (40, 40)

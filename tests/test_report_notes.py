@@ -3,16 +3,16 @@
 import pytest
 
 from ensemblab.analysis.findings import analyse
-from ensemblab.report.figures.canvas import fitted, over_epochs, panels
-from ensemblab.report.notes import find_caveats
+from ensemblab.report.notes import caveats
 from ensemblab.report.tables.formats import as_latex
-from ensemblab.report.tables.model import Column, Table, TableRow, words
+from ensemblab.report.tables.model import Column, Row, Table, words
+from ensemblab.report.tables.scores import time_tables
 from synthetic import finished_study, params, rewrite
 
 
-def notes(study, plan, method, timed=False):
+def notes(study, plan, method):
     findings = analyse(study, plan)
-    return " ".join(find_caveats(study, findings).notes([a for a in findings.arms if a.key == method], timed))
+    return " ".join(caveats(findings, [arm for arm in findings.arms if arm.key == method]))
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def finished(tmp_path):
 
 
 def test_a_clean_study_has_no_notes(finished):
-    assert notes(*finished, "ine", timed=True) == ""
+    assert notes(*finished, "ine") == ""
 
 
 def test_a_teacher_in_another_precision_is_noted_for_its_students_only(finished):
@@ -42,7 +42,8 @@ def test_runs_that_differ_in_torch_or_in_numerics_are_noted(finished):
 
 def test_mixed_devices_are_noted_only_beside_times(finished):
     rewrite(finished[0], "toy/cnn/sgd/seed2", environment={"device": "NVIDIA H100"})
-    assert "NVIDIA H100" in notes(*finished, "sgd", timed=True)
+    [table] = time_tables(analyse(*finished))
+    assert "NVIDIA H100, 1 thread; cpu, 1 thread. Times from different devices do not compare." in table.caption
     assert notes(*finished, "sgd") == ""
 
 
@@ -51,14 +52,8 @@ def test_runs_that_other_code_trained_are_named(finished):
     rewrite(study, "toy/cnn/sgd/seed1", inputs={"code": "with another comment"})
     assert notes(study, plan, "sgd") == ""
     rewrite(study, "toy/cnn/sgd/seed2", job={"revisions": plan.jobs[0].revisions | {"method": "other"}})
-    assert "changed since 1 of these 2 runs trained (toy/cnn/sgd/seed2)" in notes(study, plan, "sgd")
+    assert "changed since toy/cnn/sgd/seed2 trained" in notes(study, plan, "sgd")
     assert "Mixed numerics" in notes(study, plan, "sgd")
-
-
-def test_a_table_whose_runs_differ_in_torch_says_so(finished):
-    for seed, version in ((1, "2.11.0"), (2, "2.12.1")):
-        rewrite(finished[0], f"toy/cnn/sgd/seed{seed}", environment={"versions": {"torch": version}})
-    assert "Mixed versions of torch: these runs trained with 2.11.0 and 2.12.1." in notes(*finished, "sgd")
 
 
 def test_leaks_and_skipped_files_are_counted_without_their_paths(tmp_path):
@@ -70,7 +65,7 @@ def test_leaks_and_skipped_files_are_counted_without_their_paths(tmp_path):
 
 
 def test_a_long_table_is_set_over_pages_that_each_repeat_its_section_and_notes():
-    rows = [TableRow([words(f"class {index}")], "Birds") for index in range(70)]
+    rows = [Row([words(f"class {index}")], "Birds") for index in range(70)]
     source = as_latex(Table("long", "Long", "", [Column("Class")], rows, notes=["Trial run"]))
     assert [source.count(piece) for piece in (r"\begin{table}", "Birds", "Trial run", r"\label")] == [3, 3, 3, 1]
     assert source.count("class ") == 70
@@ -78,17 +73,12 @@ def test_a_long_table_is_set_over_pages_that_each_repeat_its_section_and_notes()
 
 def test_validation_images_that_are_test_images_are_noted(tmp_path):
     finished = finished_study(tmp_path, params(seeds=[1]), images=12, about={"val_in_test": [("a.jpg", "b.jpg")]})
-    assert "has seen test data" in notes(*finished, "sgd")
+    assert "have seen test data" in notes(*finished, "sgd")
 
 
-@pytest.mark.parametrize("epochs", [[10], [9, 10], [1, 2, 3]])
-def test_a_figures_epoch_ticks_are_whole_numbers(epochs):
-    _, [axes] = panels(1)
-    axes.plot(epochs, epochs)
-    over_epochs(axes, "", "")
-    low, high = axes.get_xlim()
-    assert [tick for tick in axes.get_xticks() if low <= tick <= high] == epochs
-
-
-def test_a_label_that_the_figures_font_lacks_stays_legible():
-    assert fitted("é青", 40) == "é[U+9752]"
+def test_blank_and_heavily_cut_images_are_noted(tmp_path):
+    found = notes(
+        *finished_study(tmp_path, params(seeds=[1]), images=6, about={"blank": ["a", "b"], "cut": ["c"]}), "sgd"
+    )
+    assert "Blank in SVHN: 2 images" in found
+    assert "Cut in SVHN: 1 image" in found

@@ -114,7 +114,8 @@ def test_validation_accuracy_of_the_affected_methods_ranks_and_nll_breaks_a_tie(
 def with_answers(point, images):
     """Of 200 validation images each run gets the first 100 right, and the `images` of its seed."""
     right = {job.name: np.isin(np.arange(200), [*range(100), *images(job.seed)]) for job in point.plan.jobs}
-    return replace(tried(point, lambda job: scores(100 * right[job.name].mean())), right=right)
+    labels = dict.fromkeys(right, np.arange(200) % 2)
+    return replace(tried(point, lambda job: scores(100 * right[job.name].mean())), right=right, labels=labels)
 
 
 @pytest.mark.parametrize(
@@ -200,7 +201,7 @@ def test_scores_on_different_images_or_rows_are_not_ranked(study, argument, reas
     assert reason in ranking.refusal
 
 
-def test_a_heat_map_is_drawn_and_values_stay_text_in_a_spreadsheet(study, tmp_path):
+def test_a_grid_is_drawn_and_values_stay_text_in_a_spreadsheet(study, tmp_path):
     first, *rest = points(study, "ine.heads=1,2", "ine.noise=0,0.1", "title='=SUM(A1)|$x'")
     ranking = rank([Tried(first, "first", error="no"), *(tried(point, lambda job: scores()) for point in rest)])
     files = write_sweep(ranking, tmp_path / "out")

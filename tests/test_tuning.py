@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 from ruamel.yaml import YAML
 
-from ensemblab.analysis.tuning import TunedArm
 from ensemblab.cli import studies as cli
-from ensemblab.config.choices import TrialScore, Tuned, read_choices
+from ensemblab.config.choices import read_choices
 from ensemblab.config.keys import key
 from ensemblab.config.plan import read_plan
 from ensemblab.config.search import ANY_RATE, Range
@@ -19,7 +18,6 @@ from ensemblab.errors import UserError
 from ensemblab.plan.load import parse_params
 from ensemblab.plan.planner import make_plan
 from ensemblab.report.build import build_report
-from ensemblab.report.tables.tuning import _entries
 from ensemblab.runs.folder import read_run
 from ensemblab.studies.estimate import random_data
 from ensemblab.studies.scaffold import presets
@@ -129,13 +127,6 @@ def test_what_tells_two_arms_of_one_method_apart_is_not_tuned_away(plan_of):
     assert ["members" in search_of(plan, arm).space for arm in arms] == [False, False, True]
 
 
-def test_a_setting_left_to_its_default_is_not_shown_as_none(plan_of):
-    search = search_of(plan_of(tuning={"trials": 2}), "mc_dropout")
-    trial = TrialScore(accuracy=50, balanced_accuracy=50, nll=1, epochs=1, flops=1)
-    arm = TunedArm(search, Tuned(digest="", winner=0, points=search.points, trials=[trial]), setting=None, arm=None)
-    assert _entries(arm, "accuracy")[1].text == "lr 0.05, dropout at its default"
-
-
 @pytest.mark.parametrize(
     ("ranges", "message"),
     [
@@ -212,24 +203,8 @@ def test_the_report_has_every_trial_the_choice_and_its_cost(tuned):
         assert float(used[arm]) == float(best["lr"])
     page = (tuned.reports / "index.html").read_text()
     assert "Tuned on validation images: 4 trials for each method, on the whole budget." in page
-    assert "Not tuned" not in page
-    epochs = sum(int(row["epochs"]) for row in rows) + 3
-    assert f"Tuning trained {epochs} epochs, and the reported runs 10." in page
+    assert "no tuning" not in page
     assert (tuned.reports / "figures" / "tuning.toy.cnn.png").exists()
-
-
-@pytest.mark.parametrize(("winner", "flagged"), [(0.05, False), (1e-6, True)])
-def test_a_winner_at_the_edge_is_flagged(tuned, winner, flagged):
-    from dataclasses import replace
-
-    from ensemblab.analysis.findings import analyse
-    from ensemblab.report.notes import find_caveats
-
-    findings = analyse(tuned, read_plan(tuned))
-    sgd = findings.tuning[0]
-    sgd = replace(sgd, tuned=sgd.tuned.model_copy(update={"winner": sgd.rates.index(winner)}))
-    notes = find_caveats(tuned, replace(findings, tuning=[sgd])).notes(findings.arms)
-    assert any("at the edge" in note and "SGD (lr)" in note for note in notes) == flagged
 
 
 @pytest.mark.parametrize("validation", [0.25, 0.0])

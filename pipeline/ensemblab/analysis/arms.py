@@ -1,18 +1,33 @@
 """Results gathered over seeds. An arm is a method or a variant of one, in a setting: a data set and a model."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean, stdev
 from typing import TypeVar
 
+from ensemblab.analysis.folds import join_folds
 from ensemblab.analysis.results import Result, arm_key
-from ensemblab.analysis.statistics import Spread
+from ensemblab.config.folds import whole_model
 from ensemblab.config.methods import MethodInfo
 from ensemblab.config.specs import Job, Plan
-from ensemblab.runs.record import Record
+from ensemblab.runs.ensembles import ensembles
+from ensemblab.runs.folder import Run
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A mean and its sample standard deviation, which one value does not have."""
+
+    mean: float
+    sd: float | None
+    n: int
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Spread":
+        return cls(fmean(values), stdev(values) if len(values) > 1 else None, len(values))
 
 
 @dataclass(frozen=True)
@@ -33,22 +48,23 @@ class Setting:
 
 @dataclass(frozen=True, eq=False)
 class Arm:
-    """`results` has one for each seed, in the plan's order; the deep ensemble has one in all.
+    """`results` has one for each seed, the first look's first. An ensemble of seeds has one in all.
 
-    An arm with runs that `diverged` has no results.
+    An arm with runs that `diverged` has no results, since the seeds that survived are the lucky ones.
+    `order` is its method's place among a table's rows, and `plain` is the plain training that it is judged against.
     """
 
     setting: Setting
     info: MethodInfo
     variant: str
     label: str
+    order: int
     results: tuple[Result, ...]
-    order: int = 0  # its method's place among the tables' rows
-    diverged: tuple[Record, ...] = ()
+    diverged: int = 0
+    plain: "Arm | None" = None
 
     @property
     def key(self) -> str:
-        """METHOD, or METHOD-VARIANT."""
         return arm_key(self.info, self.variant)
 
     @property
@@ -62,59 +78,56 @@ class Arm:
 
     @property
     def per_seed(self) -> bool:
-        """False for the deep ensemble, which spends the budgets of all seeds on one result."""
-        return self.results[0].seed is not None
-
-    @property
-    def trained(self) -> bool:
-        return self.info.stage is not None
+        return self.info.pools != "seeds"
 
     def has(self, metric: str) -> bool:
-        return all(result.value(metric) is not None for result in self.results)
+        return bool(self.results) and all(result.value(metric) is not None for result in self.results)
 
     def spread(self, metric: str) -> Spread:
         return Spread.of([result.value(metric) for result in self.results])
 
+    def ratio(self, cost: str, other: "Arm | None") -> float | None:
+        """Its cost as a multiple of the other's, where both are known."""
+        theirs = other.spread(cost).mean if other and other.has(cost) else 0
+        return self.spread(cost).mean / theirs if theirs and self.has(cost) else None
+
 
 def grouped(items: Iterable[V], key: Callable[[V], K]) -> dict[K, list[V]]:
     """Groups in the order of their first items."""
-    groups = defaultdict(list)
+    groups: dict[K, list[V]] = {}
     for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def by_setting(arms: Iterable[Arm]) -> dict[Setting, list[Arm]]:
     return grouped(arms, lambda arm: arm.setting)
 
 
-def off_budget(arms: Sequence[Arm]) -> list[tuple[Arm, Arm]]:
-    """Each arm that was given other epochs than its plain training, with that. A cheap reference is labelled so."""
-    equals = [arm for arm in arms if arm.results and arm.per_seed and arm.info.budgeted]
-    plain = {(arm.setting, arm.info.family): arm for arm in equals if arm.info.plain}
-    pairs = [(arm, plain.get((arm.setting, arm.info.family), arm)) for arm in equals]
-    return [(arm, base) for arm, base in pairs if arm.results[0].epochs != base.results[0].epochs]
+def gather_arms(plan: Plan, results: Sequence[Result], runs: Mapping[str, Run]) -> list[Arm]:
+    """In the order of the tables. An arm keeps its second look's seeds only if none of them diverged."""
+    found = grouped(join_folds(results, plan.folds), lambda result: (result.dataset, result.model, result.arm))
+    used = [(plan.info(job), job) for job in plan.jobs if plan.info(job).compared]
+    for ensemble in (ensemble for ensemble in ensembles(plan).values() if len(ensemble.members) > 1):
+        members = ensemble.members if ensemble.info.pools == "seeds" else ensemble.members[:1]
+        used += [(ensemble.info, member.job) for member in members]
+    arms, rows = [], list(plan.infos)
+    for (dataset, model), entries in grouped(used, lambda each: (each[1].dataset, whole_model(each[1].model))).items():
+        for (info, variant), jobs in grouped(entries, lambda each: (each[0], each[1].variant)).items():
+            own = found.get((dataset, model, arm_key(info, variant)), [])
+            first = [result for result in own if result.seed in (None, *plan.seeds)]
+            further = [result for result in own if result.seed not in (None, *plan.seeds)]
+            lost = sum(job.seed in plan.seeds and bool(runs[job.name].record.divergence) for _, job in jobs)
+            kept = () if lost else (*first, *further * (len(further) == len(first)))
+            label = _label(plan, info, variant, jobs[0][1])
+            arms.append(Arm(Setting.of(plan, dataset, model), info, variant, label, rows.index(info.id), kept, lost))
+    plain = {(arm.setting, arm.info.family): arm for arm in arms if arm.info.plain and arm.results}
+    arms = [arm if arm.info.plain else replace(arm, plain=plain.get((arm.setting, arm.info.family))) for arm in arms]
+    return [a for own in by_setting(arms).values() for a in sorted(own, key=lambda a: (a.order, bool(a.variant)))]
 
 
-def gather_arms(plan: Plan, results: Sequence[Result]) -> list[Arm]:
-    labels = {arm: _label(plan, found) for arm, found in grouped(results, lambda result: result.arm).items()}
-    arms = []
-    for (dataset, model, arm), found in grouped(results, lambda each: (each.dataset, each.model, each.arm)).items():
-        setting, order = Setting.of(plan, dataset, model), list(plan.infos).index(found[0].info.id)
-        arms.append(Arm(setting, found[0].info, found[0].variant, labels[arm], tuple(found), order))
-    return arms
-
-
-def arm_label(plan: Plan, info: MethodInfo, variant: str) -> str:
-    return f"{info.label}, {plan.labels[f'variant/{info.family}/{variant}']}" if variant else info.label
-
-
-def _label(plan: Plan, results: list[Result]) -> str:
-    """One label for a row across all settings. It always owns up to `head_init: teacher`, which the paper lacks."""
-    label = arm_label(plan, results[0].info, results[0].variant)
-    extended = [r for r in results if r.job.settings.get("head_init") == "teacher"]
-    if not extended or "head_init: teacher" in label:
-        return label
-    settings = dict.fromkeys(f"{result.dataset}/{result.model}" for result in extended)
-    where = "" if len(extended) == len(results) else f" in {', '.join(settings)}"
-    return f"{label} [head_init: teacher{where}]"
+def _label(plan: Plan, info: MethodInfo, variant: str, job: Job) -> str:
+    """It always owns up to `head_init: teacher`, which the paper lacks."""
+    label = f"{info.label}, {plan.labels[f'variant/{info.family}/{variant}']}" if variant else info.label
+    extended = job.settings.get("head_init") == "teacher" and "head_init: teacher" not in label
+    return label + " [head_init: teacher]" * extended

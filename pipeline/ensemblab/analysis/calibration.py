@@ -1,17 +1,18 @@
 """Temperature scaling, and the deep-ensemble equivalent that is built on it (Ashukha et al., 2020)."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import islice, repeat
+from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.optimize import minimize_scalar
 
-from ensemblab.analysis.logits import Logits, blocks, pooled, summed
-from ensemblab.analysis.metrics import Floats, Labels
+from ensemblab.analysis.logits import Logits, blocks, pooled, votes
+from ensemblab.analysis.metrics import Labels
 from ensemblab.runs import scores
 
-TEMPERATURES = (0.01, 100.0)
+LOG_TEMPERATURES = (np.log(0.01), np.log(100))
 MISTAKES = 3  # the fewest that a temperature is fitted on; with two, it can still treble the NLL
 SUBSETS = 5  # of each size, in `ensemble_nlls`
 
@@ -36,38 +37,17 @@ def fit_temperature(logits: Logits, labels: Labels, kept: NDArray[np.bool_] | No
     """The temperature with the lowest NLL on the images `kept`, or 1 if they hold too few mistakes to tell.
 
     Only mistakes hold the temperature up: without any it falls to 0, and the first new mistake costs without limit.
-
-    NLL is convex in 1/T, so Newton's method needs about five passes over the logits, a third of what a
-    derivative-free search takes. A step that leaves the bracket gives way to bisection.
     """
     kept = np.ones(len(labels), bool) if kept is None else kept
-    if sum(int((block.argmax(axis=1) != own).sum()) for block, own in _shifted(logits, labels, kept)) < MISTAKES:
+    if (kept & (votes(logits) != labels)).sum() < MISTAKES:
         return 1.0
-    low, high, inverse = 1 / TEMPERATURES[1], 1 / TEMPERATURES[0], 1.0
-    for _ in range(100):
-        slope, curvature = np.sum([_derivatives(*part, inverse) for part in _shifted(logits, labels, kept)], 0).tolist()
-        low, high = (low, inverse) if slope > 0 else (inverse, high)
-        newton = inverse - slope / max(curvature, 1e-300)
-        previous, inverse = inverse, newton if low <= newton <= high else (low * high) ** 0.5
-        if abs(inverse - previous) < 1e-4 * previous:
-            break
-    return 1 / inverse
+    found = minimize_scalar(lambda log: _summed_nll(logits, labels, np.exp(log), kept), bounds=LOG_TEMPERATURES)
+    return float(np.exp(found.x))
 
 
-def _shifted(logits: Logits, labels: Labels, kept: NDArray[np.bool_]) -> Iterator[tuple[Floats, Labels]]:
-    for rows in blocks(logits):
-        block = logits[rows][kept[rows]]
-        yield block.astype(np.float64) - block.max(axis=1, keepdims=True), labels[rows][kept[rows]]
-
-
-def _derivatives(shifted: Floats, labels: Labels, inverse: float) -> tuple[float, float]:
-    """The first and second of the summed NLL, by 1/T."""
-    weights = np.exp(shifted * inverse)
-    total = weights.sum(axis=1)
-    weights *= shifted
-    mean = weights.sum(axis=1) / total
-    square = np.einsum("nc,nc->n", weights, shifted) / total
-    return (mean - shifted[np.arange(len(labels)), labels]).sum(), (square - mean**2).sum()
+def _summed_nll(logits: Logits, labels: Labels, temperature: float, kept: NDArray[np.bool_]) -> float:
+    parts = ((logits[rows][kept[rows]], labels[rows][kept[rows]]) for rows in blocks(logits) if kept[rows].any())
+    return sum(len(own) * scores.nll(block / np.float64(temperature), own) for block, own in parts)
 
 
 def scaled_nll(outputs: Outputs) -> float:
@@ -75,14 +55,13 @@ def scaled_nll(outputs: Outputs) -> float:
 
     Without any, each seeded half of the test set is scored at the temperature of the other half.
     """
-    test, labels = outputs.test, outputs.test_labels
+    test, labels, count = outputs.test, outputs.test_labels, len(outputs.test_labels)
     if outputs.val is not None and outputs.val_labels is not None:
-        temperatures = np.full(len(labels), fit_temperature(outputs.val, outputs.val_labels))
-    else:
-        first = np.random.default_rng(0).permutation(len(labels)).argsort() < len(labels) / 2
-        temperatures = np.where(first, fit_temperature(test, labels, ~first), fit_temperature(test, labels, first))
-    means = [scores.nll(test[rows] / temperatures[rows, None], labels[rows]) for rows in blocks(test)]
-    return float(np.average(means, weights=[len(labels[rows]) for rows in blocks(test)]))
+        return _summed_nll(test, labels, fit_temperature(outputs.val, outputs.val_labels), np.ones(count, bool)) / count
+    first = np.random.default_rng(0).permutation(count).argsort() < count / 2
+    return (
+        sum(_summed_nll(test, labels, fit_temperature(test, labels, ~half), half) for half in (first, ~first)) / count
+    )
 
 
 def ensemble_nlls(networks: Sequence[Outputs]) -> list[float]:
@@ -90,13 +69,9 @@ def ensemble_nlls(networks: Sequence[Outputs]) -> list[float]:
 
     Each is a mean over up to five subsets, which are runs of neighbours in a ring of the networks.
     """
-    count, first, found = len(networks), networks[0], []
-    for start in sorted({count * subset // SUBSETS for subset in range(SUBSETS)}):
-        members = [*networks, *networks][start : start + count - 1]
-        val = [member.val for member in members if member.val is not None]
-        sums = zip(summed([member.test for member in members]), summed(val) if val else repeat(None), strict=False)
-        found.append([scaled_nll(replace(first, test=test, val=val)) for test, val in islice(sums, 1, None)])
-    return [float(mean) for mean in np.mean(found, axis=0)]
+    count, ring = len(networks), [*networks, *networks]
+    starts = sorted({count * subset // SUBSETS for subset in range(SUBSETS)})
+    return [fmean(scaled_nll(ensemble_of(ring[at : at + size])) for at in starts) for size in range(2, count)]
 
 
 def ensemble_equivalent(nll: float, ladder: Sequence[float]) -> float:

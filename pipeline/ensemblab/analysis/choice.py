@@ -1,41 +1,47 @@
-"""The run to export for each data set. The choice sees validation data only."""
+"""The run to export for each data set. The choice sees validation data only, and only the first look's seeds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from ensemblab.analysis.arms import Arm, grouped
 from ensemblab.analysis.results import Result
+from ensemblab.config.specs import Plan
 
 
 @dataclass(frozen=True)
 class Choice:
-    """Without validation data nothing is `chosen`, and `result` is merely the data set's first."""
+    """Without validation data nothing is `chosen`, and `result` is merely the data set's first.
+
+    `run` is the result's own or, under cross-validation, its best fold's.
+    `ahead` is an arm of several networks that scored higher, and `scores` has both arms' mean validation scores.
+    """
 
     arm: Arm
     result: Result
-    chosen: bool
-    fold: Result | None = None
-
-    @property
-    def run(self) -> str:
-        """A cross-validated result has a network for each fold, and the one to export is its best `fold`'s."""
-        return (self.fold or self.result).run
+    run: str
+    chosen: bool = True
+    ahead: Arm | None = None
+    scores: tuple[float, float] = (0.0, 0.0)
 
 
-def choose(arms: Sequence[Arm], score: str = "accuracy") -> list[Choice]:
-    """The single-network arm with the best mean validation `score`, and its best seed. Lower NLL breaks ties."""
-    choices, metric = [], f"val_{score}"
-    for found in grouped(arms, lambda arm: arm.setting.dataset).values():
-        single = [arm for arm in found if arm.trained and arm.results[0].networks == 1 and arm.has(metric)]
-        if not single:
-            choices.append(Choice(found[0], found[0].results[0], chosen=False))
-            continue
+def choose(arms: Sequence[Arm], plan: Plan) -> list[Choice]:
+    """The single-network arm with the best mean validation score, and its best seed. Lower NLL breaks ties."""
+    choices, metric = [], f"val_{plan.score}"
+
+    def merit(*results: Result) -> tuple[float, float]:
         # Rounded, so that equal counts of right answers tie however they are spread over the seeds.
-        best = max(single, key=lambda arm: (round(arm.spread(metric).mean, 9), -arm.spread("val_nll").mean))
-        result = _best(best.results, metric)
-        choices.append(Choice(best, result, chosen=True, fold=_best(result.folds, metric) if result.folds else None))
+        return round(fmean(r.value(metric) for r in results), 9), -fmean(r.value("val_nll") for r in results)
+
+    for found in grouped((arm for arm in arms if arm.results), lambda arm: arm.setting.dataset).values():
+        first = {arm: [r for r in arm.results if r.seed in (None, *plan.seeds)] for arm in found if arm.has(metric)}
+        merits = {arm: merit(*results) for arm, results in first.items()}
+        ranked = sorted(merits, key=merits.__getitem__, reverse=True)
+        if best := next((arm for arm in ranked if arm.results[0].networks == 1), None):
+            result, scores = max(first[best], key=merit), (merits[best][0], merits[ranked[0]][0])
+            run = max(result.folds or [result], key=merit).run
+            choices.append(Choice(best, result, run, True, ranked[0] if scores[1] > scores[0] else None, scores))
+        else:
+            result = found[0].results[0]
+            choices.append(Choice(found[0], result, result.job.name, chosen=False))
     return choices
-
-
-def _best(results: Sequence[Result], metric: str) -> Result:
-    return max(results, key=lambda result: (round(getattr(result, metric), 9), -(result.val_nll or 0.0)))

@@ -1,88 +1,74 @@
 """Each arm against plain training and against its paper's baselines, seed by seed and image by image."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from ensemblab.analysis.arms import Arm, by_setting, grouped
-from ensemblab.analysis.metrics import Labels
+from ensemblab.analysis.arms import Arm, by_setting
 from ensemblab.analysis.results import Result
-from ensemblab.analysis.sampling import Interval, Sample
-from ensemblab.analysis.statistics import UNTESTED, Difference, holm, judge_family, verdict_of
+from ensemblab.analysis.verdicts import Difference, Paired, Sample, compare
+from ensemblab.config.specs import Plan
+from ensemblab.data.about import About, about_file, read_about
+from ensemblab.study import Study
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """`difference` is the arm's metric minus the baseline's, judged on this test set and within its setting.
-
-    `on_new` is the same difference on new images. `p_study` is its p-value after Holm's correction over every
-    comparison of the study, and `conclusion` the verdict that follows: the only one that sentences may claim.
-    """
+    """`difference` is the arm's `score` minus the baseline's."""
 
     arm: Arm
     baseline: Arm
+    score: str
     difference: Difference
-    on_new: Interval | None = None
-    p_study: float | None = None
-    conclusion: str = UNTESTED
 
     @property
     def pairs(self) -> list[tuple[Result, Result]]:
-        return _pairs(self.arm, self.baseline)
-
-    def ratios(self, cost: str) -> list[float]:
-        """The arm's cost over the baseline's, seed by seed."""
-        counts = [(getattr(own, cost), getattr(base, cost)) for own, base in self.pairs]
-        return [own / base for own, base in counts if own is not None and base]
+        """Those that the verdict rests on."""
+        return _pairs(self.arm, self.baseline)[: self.difference.seeds]
 
 
-def is_plain_training(arm: Arm) -> bool:
-    """Whether this is the arm that all others of its family are compared with."""
-    return arm.info.plain
+def compare_arms(arms: Sequence[Arm], score: str, plan: Plan, abouts: Mapping[str, About]) -> list[Comparison]:
+    found = list(contests([arm for arm in arms if arm.has(score)]))
+    pairs = (_paired(arm, baseline, score, abouts) for arm, baseline in found)
+    differences = compare(pairs, plan.margin, len(plan.seeds) if plan.second_look else None)
+    return [Comparison(*contest, score, each) for contest, each in zip(found, differences, strict=True)]
 
 
-def compare(
-    arms: Sequence[Arm], metric: str = "accuracy", groups: Mapping[str, Labels] | None = None
-) -> list[Comparison]:
-    """`metric` is "accuracy", "balanced_accuracy" or "nll". `groups` has those of each data set's test images."""
-    higher = metric != "nll"
-    comparisons: list[Comparison] = []
-    for setting, found in by_setting(arms).items():
-        first = found[0].results[0]
-        sample = Sample.of(metric, first.predictions.labels, (groups or {}).get(setting.dataset), len(first.folds))
-        for _, family in sorted(grouped(_contests(found), lambda contest: bool(contest[0].variant)).items()):
-            comparisons += _within_setting(family, sample, higher)
-    return concluded(comparisons, higher)
+def contests(arms: Sequence[Arm]) -> Iterator[tuple[Arm, Arm]]:
+    """Each arm with each of its baselines. A variant meets its own method in place of the paper's baselines."""
+    for found in by_setting(arms).values():
+        for arm in sorted(found, key=lambda arm: bool(arm.variant)):
+            named = (arm.info.id,) if arm.variant else arm.info.baselines
+            kin = {other.key: other for other in found if other.info.family == arm.info.family}
+            baselines = dict.fromkeys([arm.plain, *map(kin.get, named)])
+            yield from ((arm, baseline) for baseline in baselines if baseline and baseline is not arm)
 
 
-def concluded(comparisons: list[Comparison], higher: bool) -> list[Comparison]:
-    """With Holm's correction over all of them."""
-    tested = {index: c.on_new.p for index, c in enumerate(comparisons) if c.on_new}
-    for index, p in zip(tested, holm(list(tested.values())), strict=True):
-        conclusion = verdict_of(comparisons[index].difference.mean, p, higher)
-        comparisons[index] = replace(comparisons[index], p_study=p, conclusion=conclusion)
-    return comparisons
+def read_abouts(study: Study, plan: Plan) -> dict[str, About]:
+    """By data set. They say which test images form a group."""
+    folders = {data.name: study.data(data.name) for data in plan.datasets}
+    return {name: read_about(folder) for name, folder in folders.items() if about_file(folder).is_file()}
 
 
-def _within_setting(family: Sequence[tuple[Arm, Arm]], sample: Sample, higher: bool) -> Iterator[Comparison]:
-    """A setting has two families for Holm's correction: methods, and variants."""
-    paired = [_pairs(*contest) for contest in family]
-    by_seed = [[getattr(own, sample.metric) - getattr(base, sample.metric) for own, base in pairs] for pairs in paired]
-    for contest, pairs, difference in zip(family, paired, judge_family(by_seed, sample.step, higher), strict=True):
-        by_image = np.array([sample.scores(own.predictions) - sample.scores(base.predictions) for own, base in pairs])
-        yield Comparison(*contest, difference, sample.interval(by_image))
+def sample_of(result: Result, score: str, abouts: Mapping[str, About], dataset: str) -> Sample:
+    """The images of `dataset` that the result was scored on."""
+    shown = np.flatnonzero(~np.isnan(result.per_image(score)[dataset]))
+    groups = np.array(abouts[dataset].test_groups)[shown] if dataset in abouts and abouts[dataset].test_groups else None
+    labels = result.predictions.labels if score == "balanced_accuracy" else shown
+    return Sample.of(score, labels, groups, len(result.folds) * (dataset == result.dataset))
 
 
-def _contests(arms: list[Arm]) -> Iterator[tuple[Arm, Arm]]:
-    seeded = [arm for arm in arms if arm.per_seed]
-    for arm in seeded:
-        kin = {other.key: other for other in seeded if other.info.family == arm.info.family and other is not arm}
-        plain = [key for key, other in kin.items() if is_plain_training(other)]
-        named = (arm.info.id,) if arm.variant else arm.info.baselines
-        yield from ((arm, kin[key]) for key in dict.fromkeys([*plain, *named]) if key in kin)
+def _paired(arm: Arm, baseline: Arm, score: str, abouts: Mapping[str, About]) -> Paired:
+    scores, parts = [(own.per_image(score), base.per_image(score)) for own, base in _pairs(arm, baseline)], []
+    for name in scores[0][0]:
+        differences = np.array([own[name] - base[name] for own, base in scores])
+        parts.append((sample_of(arm.results[0], score, abouts, name), differences[:, ~np.isnan(differences[0])]))
+    return Paired(arm.setting, parts)
 
 
 def _pairs(arm: Arm, baseline: Arm) -> list[tuple[Result, Result]]:
-    base = {result.seed: result for result in baseline.results}
-    return [(result, base[result.seed]) for result in arm.results]
+    """An ensemble of seeds is one result, which meets each of its members."""
+    if not arm.per_seed:
+        return [(arm.results[0], base) for base in baseline.results[: arm.results[0].networks]]
+    return [(own, base) for own in arm.results for base in baseline.results if own.seed == base.seed]

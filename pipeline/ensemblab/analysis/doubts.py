@@ -3,95 +3,77 @@
 These are warnings, and choose nothing, so they may look at test images.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ensemblab.analysis.arms import Arm
-from ensemblab.analysis.curves import Histories, predictor_curve
-from ensemblab.analysis.findings import Findings
-from ensemblab.analysis.metrics import Floats
+from ensemblab.analysis.comparisons import sample_of
+from ensemblab.analysis.curves import Histories, curve
 from ensemblab.analysis.results import Result
-from ensemblab.analysis.sampling import Sample
-from ensemblab.analysis.statistics import LEVEL, critical_t
+from ensemblab.analysis.verdicts import LEVEL, Sample, half_width
+from ensemblab.data.about import About
 from ensemblab.runs.folder import Run
 
-GUESSING, UNSTABLE = "No skill shown", "Unstable training"
+GUESSING, UNSTABLE = "No better than guessing", "Unstable training"
 FALL, ERRORS = 10.0, 3.0  # a fall in accuracy counts beyond both so many points and so many standard errors
 
 
 @dataclass(frozen=True)
 class Doubt:
-    """`reason` is a clause that names its run."""
+    """`reason` is a clause that names its run's folder."""
 
     kind: str
     reason: str
 
 
-def find_doubts(findings: Findings) -> dict[str, list[Doubt]]:
+def find_doubts(
+    arms: Sequence[Arm], score: str, histories: Histories, abouts: Mapping[str, About]
+) -> dict[str, list[Doubt]]:
     """By the result's run, with at most one of each kind."""
     doubts = {}
-    for arm in findings.arms:
-        labels, groups = arm.results[0].predictions.labels, findings.groups.get(arm.setting.dataset)
-        sample = Sample.of(findings.plan.score, labels, groups)
+    for arm in arms:
+        sample = sample_of(arm.results[0], score, abouts, arm.setting.dataset)
+        best = max(result.accuracy for result in arm.results)
         for result in arm.results:
-            unstable = [fall for run in result.runs for fall in _falls(run, findings.histories)]
-            reasons = {GUESSING: list(_guessing(result, sample)), UNSTABLE: [*unstable, *_straggling(result, arm)]}
+            unstable = [fall for run in result.runs for fall in _falls(run, histories)]
+            if _fell(best, result.accuracy, len(sample.weights)):
+                unstable += [f"{result.folders} scores {result.accuracy:.0f}%, where another seed scores {best:.0f}%"]
+            reasons = {GUESSING: list(_guessing(result, sample)), UNSTABLE: unstable}
             doubts[result.run] = [Doubt(kind, found[0]) for kind, found in reasons.items() if found]
     return doubts
 
 
 def _guessing(result: Result, sample: Sample) -> Iterator[str]:
+    """A one-sided test of its gain over always answering the commonest class."""
     predictions, classes = result.predictions, result.runs[0].record.classes
-    if len(answers := np.unique(predictions.predicted)) == 1:
-        yield f'{result.run} always answers "{classes[answers[0]]}"'
-        return
     commonest = np.bincount(predictions.labels).argmax()
-    constant = 100.0 * (predictions.labels == commonest)
-    gains = sample.scores(predictions) - constant
-    if not clearly_positive(gains, sample):
-        how = "not clearly" if gains @ sample.weights > 1e-9 else "no"
+    own, constant = 100.0 * predictions.correct, 100.0 * (predictions.labels == commonest)
+    _, error = sample.jackknife((own - constant)[None]) or (0.0, (0.0, 1.0))
+    if len(answers := np.unique(predictions.predicted)) == 1:
+        yield f'{result.folders} always answers "{classes[answers[0]]}"'
+    elif (own - constant) @ sample.weights <= half_width([error], 2 * LEVEL):
         yield (
-            f"{result.run} scores {getattr(result, sample.metric):.1f}%, {how} better "
-            f'than the {constant @ sample.weights:.1f}% of always answering "{classes[commonest]}"'
+            f"{result.folders} scores {own @ sample.weights:.1f}%, and always answering "
+            f'"{classes[commonest]}" scores {constant @ sample.weights:.1f}%'
         )
-
-
-def clearly_positive(gains: Floats, sample: Sample) -> bool:
-    """A one-sided test of one model's gain on each image."""
-    error, freedom = sample.error(gains[None]) or (0.0, 1.0)
-    return bool(gains @ sample.weights > critical_t(freedom, 2 * LEVEL) * error)
 
 
 def _falls(run: Run, histories: Histories) -> Iterator[str]:
     job, best, rate = run.record.job, 0.0, 0.0
-    images = run.outcome.steps * job.recipe.batch_size / job.recipe.epochs
+    if any("members_finished" in row for row in histories[job.name]):
+        return  # each member starts anew or at a high rate, and gives up accuracy on purpose
     for row in histories[job.name]:
-        if "members_finished" in row:  # the next one may start anew, and within this epoch
-            best = 0.0
-            continue
-        if row["lr"] > rate:  # a cyclic schedule gives up accuracy on purpose
-            best = 0.0
-        if _fell(best, row["train_accuracy"], images):
-            yield (
-                f"the training accuracy of {job.name} fell from {best:.0f}% to {row['train_accuracy']:.0f}% "
-                f"by epoch {row['epoch']:.0f}"
-            )
-        best, rate = max(best, row["train_accuracy"]), row["lr"]
+        best, now = best * (row["lr"] <= rate), row["train_accuracy"]  # so does a cycle, whenever its rate rises
+        if _fell(best, now, run.outcome.steps * job.recipe.batch_size / job.recipe.epochs):
+            yield f"the training accuracy of runs/{job.name} fell from {best:.0f}% to {now:.0f}%"
+        best, rate = max(best, now), row["lr"]
     # Held-out accuracy swings in healthy runs while the rate is high, so only where it ends counts.
-    heldout = predictor_curve(histories, [job.name], "heldout_accuracy")
-    labels = run.array(f"{run.record.heldout}_labels")
-    if heldout and labels is not None and run.outcome.selected_epoch is None:
-        best, last = heldout.mean.max(), heldout.mean[-1]
-        if _fell(best, last, len(labels)):
-            yield f"the held-out accuracy of {job.name} ended at {last:.0f}%, down from {best:.0f}%"
-
-
-def _straggling(result: Result, arm: Arm) -> Iterator[str]:
-    best = max(other.accuracy for other in arm.results)
-    if _fell(best, result.accuracy, len(result.predictions.labels)):
-        yield f"{result.run} scores {result.accuracy:.0f}%, where another seed scores {best:.0f}%"
+    heldout = [value for [value] in curve(histories, [job.name], "heldout_accuracy", combined=True).values()]
+    labels = run.array(f"{run.record.heldout}_labels") if run.outcome.selected_epoch is None else None
+    if heldout and labels is not None and _fell(max(heldout), heldout[-1], len(labels)):
+        yield f"the held-out accuracy of runs/{job.name} ended at {heldout[-1]:.0f}%, down from {max(heldout):.0f}%"
 
 
 def _fell(before: float, after: float, images: float) -> bool:

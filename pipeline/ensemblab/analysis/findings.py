@@ -1,21 +1,19 @@
 """Everything that the report says, computed once from a study's runs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 from ensemblab.analysis.arms import Arm, gather_arms
 from ensemblab.analysis.choice import Choice, choose
-from ensemblab.analysis.comparisons import Comparison, compare
+from ensemblab.analysis.comparisons import Comparison, compare_arms, read_abouts
 from ensemblab.analysis.curves import Histories
-from ensemblab.analysis.diverged import diverged_arms
-from ensemblab.analysis.folds import join_folds
-from ensemblab.analysis.metrics import Labels
+from ensemblab.analysis.doubts import Doubt, find_doubts
 from ensemblab.analysis.results import Result, collect_results
 from ensemblab.analysis.robustness import with_evaluation
-from ensemblab.analysis.sampling import groups_of, read_groups
+from ensemblab.analysis.second_look import Look, looks_made
 from ensemblab.analysis.tuning import TunedArm, tuned_arms
-from ensemblab.config.folds import whole_model
 from ensemblab.config.specs import Plan
+from ensemblab.data.about import About
 from ensemblab.runs.folder import Run
 from ensemblab.runs.planned import read_planned
 from ensemblab.study import Study
@@ -23,56 +21,47 @@ from ensemblab.study import Study
 
 @dataclass(frozen=True)
 class Findings:
-    """`comparisons` are of test accuracy. `groups` has those of the test images, for the data sets with any.
+    """`every_arm` includes those that diverged, and `results` their seeds that finished."""
 
-    The arms that `diverged` are not among `arms`, though `results` has their seeds that finished.
-    """
-
+    study: Study
     plan: Plan
     runs: dict[str, Run]
     histories: Histories
     results: list[Result]
-    arms: list[Arm]
-    comparisons: list[Comparison]
-    choices: list[Choice]
-    groups: dict[str, Labels] = field(default_factory=dict)
-    diverged: list[Arm] = field(default_factory=list)
-    tuning: list[TunedArm] = field(default_factory=list)
-    other_groups: dict[str, Labels] = field(default_factory=dict)  # of the data sets that `evaluate` names
+    every_arm: list[Arm]
+    abouts: dict[str, About]
+    tuning: list[TunedArm]
+    looks: list[Look]
+
+    @property
+    def arms(self) -> list[Arm]:
+        return [arm for arm in self.every_arm if arm.results]
 
     @cached_property
-    def scored(self) -> list[Comparison]:
-        """The comparisons of the study's `score`, which its answer rests on."""
-        return self.comparisons if self.plan.score == "accuracy" else compare(self.arms, self.plan.score, self.groups)
+    def comparisons(self) -> list[Comparison]:
+        """In the study's `score`, which its answer rests on."""
+        return self.compare(self.plan.score)
 
-    def family(self, name: str) -> list[Arm]:
-        return [arm for arm in self.arms if arm.info.family == name]
+    @cached_property
+    def nll_comparisons(self) -> list[Comparison]:
+        return self.compare("nll")
 
-    @property
-    def every_arm(self) -> list[Arm]:
-        """With those that diverged, each in its place among the tables' columns and rows."""
-        settings = list(dict.fromkeys((job.dataset, whole_model(job.model)) for job in self.plan.jobs))
-        arms = [*self.arms, *self.diverged]
-        return sorted(arms, key=lambda arm: (settings.index((arm.setting.dataset, arm.setting.model)), arm.order))
+    def compare(self, score: str) -> list[Comparison]:
+        return compare_arms(self.arms, score, self.plan, self.abouts)
 
-    @property
-    def families(self) -> list[str]:
-        return list(dict.fromkeys(arm.info.family for arm in self.arms))
+    @cached_property
+    def choices(self) -> list[Choice]:
+        return choose(self.arms, self.plan)
 
-    @property
-    def plain(self) -> list[Arm]:
-        """The arms that are no variants."""
-        return [arm for arm in self.arms if not arm.variant]
+    @cached_property
+    def doubts(self) -> dict[str, list[Doubt]]:
+        return find_doubts(self.arms, self.plan.score, self.histories, self.abouts)
 
 
 def analyse(study: Study, plan: Plan) -> Findings:
     """Refuses a study with a missing or stale run."""
     runs = read_planned(study, plan)
     results = with_evaluation(study, plan, collect_results(plan, runs))
-    diverged = diverged_arms(plan, runs)
-    arms = [arm for arm in gather_arms(plan, join_folds(results)) if all(arm.name != lost.name for lost in diverged)]
-    histories = {name: run.history() for name, run in runs.items()}
-    groups = read_groups(study, plan)
-    others, choices = groups_of(study, (*plan.evaluate.shifted, *plan.evaluate.ood)), choose(arms, plan.score)
-    comparisons, tuning = compare(arms, groups=groups), tuned_arms(study, plan, [*arms, *diverged])
-    return Findings(plan, runs, histories, results, arms, comparisons, choices, groups, diverged, tuning, others)
+    histories, arms = {name: run.history() for name, run in runs.items()}, gather_arms(plan, results, runs)
+    abouts, tuning = read_abouts(study, plan), tuned_arms(study, plan, arms)
+    return Findings(study, plan, runs, histories, results, arms, abouts, tuning, looks_made(study, plan, runs))

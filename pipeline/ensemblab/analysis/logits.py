@@ -3,10 +3,9 @@
 A test set has images of every class, so its logits grow with the square of the classes: 400 MB a run at 10,000.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -43,41 +42,27 @@ def blocks(logits: Logits) -> Iterator[slice]:
 def stored(run: Run, name: str) -> Logits:
     if (shape := _shape(run, name)) is None:
         raise unusable(run, name, "missing")
-    return _held_if_small(Lazy(shape, lambda rows: _read(run, name, rows)))
+    return _held_if_small(Lazy(shape, partial(_read, run, name)))
 
 
 def stored_members(run: Run, name: str) -> list[Logits]:
     """Each member of a (members, n, classes) array; none if the run has no such array."""
     count, *shape = _shape(run, name) or (0,)
-
-    def member(index: int) -> Lazy:
-        return Lazy(tuple(shape), lambda rows: _read(run, name, (index, rows)))
-
-    return [member(index) for index in range(count)]
+    return [Lazy(tuple(shape), partial(_read, run, name, index)) for index in range(count)]
 
 
 def pooled(members: Sequence[Logits]) -> Logits:
     """The logits of the members' mean probabilities."""
-    total = deque(summed(members), maxlen=1).pop()
-    return _held_if_small(Lazy(total.shape, lambda rows: np.asarray(total[rows] - np.log(len(members)), np.float32)))
+
+    def read(rows: slice) -> NDArray[np.float32]:
+        return scores.mean_of_probabilities(np.stack([member[rows] for member in members]))
+
+    return _held_if_small(Lazy(members[0].shape, read))
 
 
-def summed(members: Sequence[Logits]) -> Iterator[Logits]:
-    """Logits of the first member, the first two, and so on. Softmax ignores that their sums are not divided."""
-
-    def add(total: Logits, member: Logits) -> Logits:
-        return _held_if_small(Lazy(total.shape, lambda rows: np.logaddexp(total[rows], member[rows])))
-
-    def logs(member: Logits) -> Logits:
-        return Lazy(member.shape, lambda rows: scores.log_probabilities(member[rows]))
-
-    return accumulate(map(logs, members), add)
-
-
-def votes(members: Sequence[Logits]) -> NDArray[np.int64] | None:
-    """(members, n): the class that each member predicts."""
-    found = [np.concatenate([member[rows].argmax(axis=1) for rows in blocks(member)]) for member in members]
-    return np.stack(found) if found else None
+def votes(logits: Logits) -> NDArray[np.int64]:
+    """The class that is predicted for each image."""
+    return np.concatenate([logits[rows].argmax(axis=1) for rows in blocks(logits)])
 
 
 def unusable(run: Run, name: str, fault: str) -> UserError:
@@ -96,7 +81,7 @@ def _shape(run: Run, name: str) -> tuple[int, ...] | None:
         return tuple(file.get_slice(name).get_shape()) if name in file.keys() else None  # noqa: SIM118
 
 
-def _read(run: Run, name: str, index: slice | tuple[int, slice]) -> NDArray[Any]:
+def _read(run: Run, name: str, *index: int | slice) -> NDArray[Any]:
     """The file is opened for each block, since the pages that a mapping has touched count as memory in use."""
     with safe_open(run.folder / "logits.safetensors", "numpy") as file:
         block = np.asarray(file.get_slice(name)[index])

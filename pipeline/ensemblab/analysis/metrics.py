@@ -1,4 +1,4 @@
-"""Metrics of one set of predictions. Accuracy and NLL are in `results.scores`, where training shares them."""
+"""Metrics of one set of predictions."""
 
 from dataclasses import dataclass, field
 
@@ -16,10 +16,7 @@ BINS = 15
 
 @dataclass(frozen=True)
 class Predictions:
-    """For each image: its class, the predicted class, and the probability given to the predicted one.
-
-    `read` also gives each image's NLL and Brier score.
-    """
+    """For each image: its class, the predicted class, the probability given to that, its NLL and its Brier score."""
 
     labels: Labels
     predicted: Labels
@@ -29,20 +26,15 @@ class Predictions:
     brier: Floats = field(default_factory=lambda: np.empty(0))
 
     @classmethod
-    def of(cls, probabilities: Floats, labels: Labels) -> "Predictions":
-        predicted = probabilities.argmax(axis=1)
-        return cls(labels, predicted, probabilities[np.arange(len(labels)), predicted], probabilities.shape[1])
-
-    @classmethod
     def read(cls, logits: Logits, labels: Labels) -> "Predictions":
         parts = []
         for rows in blocks(logits):
-            block, own = logits[rows], labels[rows]
-            logs = scores.log_probabilities(block)
-            probabilities, nll = np.exp(logs), -logs[np.arange(len(own)), own]
-            parts.append((block.argmax(axis=1), probabilities.max(axis=1), nll, _squared_errors(probabilities, own)))
-        predicted, confidence, nll, errors = map(np.concatenate, zip(*parts, strict=True))
-        return cls(labels, predicted, confidence, logits.shape[1], nll, errors)
+            logs = scores.log_probabilities(block := logits[rows])
+            probabilities, own = np.exp(logs), logs[np.arange(len(block)), labels[rows]]
+            brier = np.einsum("nc,nc->n", probabilities, probabilities) - 2 * np.exp(own) + 1
+            parts.append((block.argmax(axis=1), probabilities.max(axis=1), -own, brier))
+        predicted, confidence, nll, brier = map(np.concatenate, zip(*parts, strict=True))
+        return cls(labels, predicted, confidence, logits.shape[1], nll, brier)
 
     @property
     def accuracy(self) -> float:
@@ -58,9 +50,8 @@ def reliability(predictions: Predictions) -> tuple[Labels, Floats, Floats]:
     """Each bin's image count, mean confidence and share of right answers. Bin i is (i/15, (i+1)/15]."""
     bins = np.clip(np.ceil(predictions.confidence * BINS).astype(np.int64) - 1, 0, BINS - 1)
     counts = np.bincount(bins, minlength=BINS)
-    filled = np.maximum(counts, 1)
-    confidence = np.bincount(bins, predictions.confidence, BINS) / filled
-    return counts, confidence, np.bincount(bins, predictions.correct, BINS) / filled
+    confidence = np.bincount(bins, predictions.confidence, BINS) / np.maximum(counts, 1)
+    return counts, confidence, np.bincount(bins, predictions.correct, BINS) / np.maximum(counts, 1)
 
 
 def ece(predictions: Predictions) -> float:
@@ -69,19 +60,8 @@ def ece(predictions: Predictions) -> float:
     return float((counts * np.abs(confidence - accuracy)).sum() / counts.sum())
 
 
-def brier(probabilities: Floats, labels: Labels) -> float:
-    """Squared distance from the one-hot label, summed over classes: from 0 to 2."""
-    return float(_squared_errors(probabilities, labels).mean())
-
-
-def _squared_errors(probabilities: Floats, labels: Labels) -> Floats:
-    given = probabilities[np.arange(len(labels)), labels]
-    return np.asarray(np.einsum("nc,nc->n", probabilities, probabilities) - 2 * given + 1)
-
-
-def confusion(predictions: Predictions, among: Labels | None = None) -> Labels:
-    """Image counts, with true classes in rows and predicted ones in columns: all classes, or those `among`."""
-    among = np.arange(predictions.classes) if among is None else among
+def confusion(predictions: Predictions, among: Labels) -> Labels:
+    """Image counts for the classes `among`, with true classes in rows and predicted ones in columns."""
     size, place = len(among), np.full(predictions.classes, -1)
     place[among] = np.arange(size)
     true, predicted = place[predictions.labels], place[predictions.predicted]
@@ -97,6 +77,12 @@ def most_confused(predictions: Predictions, count: int) -> Labels:
     return np.array(list(dict.fromkeys(ranked))[:count])
 
 
+def confident_mistakes(predictions: Predictions, count: int) -> Labels:
+    """Indices of the wrong predictions with the highest confidence, highest first."""
+    wrong = np.flatnonzero(~predictions.correct)
+    return wrong[np.argsort(-predictions.confidence[wrong], kind="stable")][:count]
+
+
 def recall(predictions: Predictions) -> Floats:
     """In percent, for each class. NaN for a class with no image."""
     counts = np.bincount(predictions.labels, minlength=predictions.classes)
@@ -109,21 +95,36 @@ def balanced_accuracy(predictions: Predictions) -> float:
     return float(np.nanmean(recall(predictions)))
 
 
-def confident_mistakes(predictions: Predictions, count: int) -> Labels:
-    """Indices of the wrong predictions with the highest confidence, highest first."""
-    wrong = np.flatnonzero(~predictions.correct)
-    return wrong[np.argsort(-predictions.confidence[wrong], kind="stable")][:count]
-
-
 def disagreement(votes: Labels) -> float | None:
     """The percentage of images on which two members differ, averaged over pairs. `votes` is (members, n)."""
     members, images = votes.shape
-    if members < 2:
-        return None
     differing = sum(int((votes[first + 1 :] != votes[first]).sum()) for first in range(members - 1))
-    return 100 * differing / int(images * members * (members - 1) // 2)
+    return 100 * differing / int(images * members * (members - 1) // 2) if members > 1 else None
 
 
-def member_accuracy(votes: Labels, labels: Labels) -> float:
-    """The members' mean accuracy, in percent. `votes` is (members, n)."""
-    return 100 * int((votes == labels).sum()) / votes.size
+def risks(predictions: Predictions, percents: Labels | None = None) -> Floats:
+    """The error rate among the 1, 2, ... n most confident answers, or among those `percents` of the answers.
+
+    Equally confident ones share their errors.
+    """
+    _, tie, counts = np.unique(-predictions.confidence, return_inverse=True, return_counts=True)
+    errors = np.repeat(np.bincount(tie, ~predictions.correct) / counts, counts)
+    rates: Floats = errors.cumsum() / np.arange(1, len(errors) + 1)
+    return rates if percents is None else rates[(percents * len(rates) - 1) // 100]
+
+
+def abstaining(predictions: Predictions) -> dict[str, float]:
+    """The area under the risk-coverage curve, and the accuracy in percent at two coverages."""
+    at_80, at_95 = (100 * (1 - risks(predictions, np.array([80, 95])))).tolist()
+    return {"aurc": float(risks(predictions).mean()), "accuracy_at_80": at_80, "accuracy_at_95": at_95}
+
+
+def placements(these: Floats, those: Floats) -> Floats:
+    """For each of `these`, the share of `those` that it exceeds, ties counting half. Their mean is the AUROC."""
+    ordered = np.sort(those)
+    return np.asarray((ordered.searchsorted(these, "left") + ordered.searchsorted(these, "right")) / (2 * len(those)))
+
+
+def false_positives(familiar: Floats, unfamiliar: Floats) -> float:
+    """The share of unfamiliar images that pass the highest threshold which 95% of the familiar ones pass."""
+    return float((unfamiliar >= np.sort(familiar)[len(familiar) * 5 // 100]).mean())

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
@@ -13,8 +12,7 @@ from numpy.typing import NDArray
 
 from ensemblab.analysis import metrics
 from ensemblab.analysis.calibration import Outputs, ensemble_equivalent, ensemble_nlls, ensemble_of, scaled_nll
-from ensemblab.analysis.confidence import abstaining
-from ensemblab.analysis.logits import stored, stored_members, unusable, votes
+from ensemblab.analysis.logits import Logits, stored, stored_members, unusable, votes
 from ensemblab.config.methods import MethodInfo
 from ensemblab.config.specs import Job, Plan
 from ensemblab.runs.ensembles import Ensemble, ensembles
@@ -23,9 +21,7 @@ from ensemblab.runs.folder import Run
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """The fields before `info` are the columns of runs.csv, which docs/report.md defines.
-
-    So are the `scores` that `evaluate` adds. For those that are judged, `by_image` has each set of images' share.
+    """The fields up to `scores`, which `evaluate` adds, are the columns of runs.csv. docs/report.md defines them.
 
     `runs` are all the runs whose training it took: its own first, then their teachers.
     A cross-validated result joins its `folds`, which are the ones in runs.csv.
@@ -56,15 +52,15 @@ class Result:
     run: str
     uid: str
     sources: str = ""
-    val_balanced_accuracy: float | None = None
+    val_balanced_accuracy: float | None
     arm: str
     lr: float
     status: str = "finished"
-    flops_training: float | None = None
-    flops_inference: float | None = None
-    aurc: float | None = None
-    accuracy_at_80: float | None = None
-    accuracy_at_95: float | None = None
+    flops_training: float | None
+    flops_inference: float | None
+    aurc: float
+    accuracy_at_80: float
+    accuracy_at_95: float
     scores: Mapping[str, float] = field(default_factory=dict, repr=False)
     by_image: Mapping[str, Mapping[str, metrics.Floats]] = field(default_factory=dict, repr=False)
     timed_on: str = field(default="", repr=False)
@@ -78,9 +74,20 @@ class Result:
         """Its own job, or for a derived result that of its first source."""
         return self.runs[0].record.job
 
+    @property
+    def folders(self) -> str:
+        """Where its predictions are stored. An ensemble, or a result that joins folds, has no folder of its own."""
+        return " + ".join(f"runs/{run}" for each in self.folds or [self] for run in each.sources.split() or [each.run])
+
     def value(self, column: str) -> Any:
         """None where it does not apply."""
         return self.scores.get(column, getattr(self, column, None))
+
+    def per_image(self, score: str) -> Mapping[str, metrics.Floats]:
+        """Each image's score, for each data set that the score rests on. NaN marks an image that was not shown."""
+        if score in self.by_image:
+            return self.by_image[score]
+        return {self.dataset: self.predictions.nll if score == "nll" else 100.0 * self.predictions.correct}
 
 
 COLUMNS = [column.name for column in fields(Result) if column.repr]
@@ -98,13 +105,8 @@ def as_frame(results: Sequence[Result], diverged: Sequence[Mapping[str, Any]] = 
 
 
 def diverged_rows(plan: Plan, runs: Mapping[str, Run]) -> list[dict[str, Any]]:
-    return [
-        job.model_dump(include={"dataset", "model", "method", "variant", "seed"})
-        | {"run": job.name, "uid": record.uid, "arm": arm_key(plan.info(job), job.variant), "lr": job.recipe.lr}
-        | {"status": record.status}
-        for job in plan.jobs
-        if (record := runs[job.name].record).divergence and plan.info(job).compared
-    ]
+    lost = [job for job in plan.jobs if runs[job.name].record.divergence and plan.info(job).compared]
+    return [_identity(plan.info(job), runs[job.name]) for job in lost]
 
 
 def collect_results(plan: Plan, runs: Mapping[str, Run]) -> list[Result]:
@@ -128,53 +130,54 @@ def collect_results(plan: Plan, runs: Mapping[str, Run]) -> list[Result]:
     return results
 
 
+def arm_key(info: MethodInfo, variant: str) -> str:
+    return f"{info.id}-{variant}" if variant else info.id
+
+
+def scores_of(predictions: metrics.Predictions) -> dict[str, Any]:
+    """The fields of a result that follow from its predictions for the test images."""
+    return {
+        "accuracy": predictions.accuracy,
+        "nll": float(predictions.nll.mean()),
+        "ece": metrics.ece(predictions),
+        "brier": float(predictions.brier.mean()),
+        "balanced_accuracy": metrics.balanced_accuracy(predictions),
+        **metrics.abstaining(predictions),
+        "predictions": predictions,
+    }
+
+
+def _identity(info: MethodInfo, run: Run) -> dict[str, Any]:
+    job, record = run.record.job, run.record
+    named = {"arm": arm_key(info, job.variant), "lr": job.recipe.lr, "run": job.name, "uid": record.uid}
+    return job.model_dump(include={"dataset", "model", "method", "variant", "seed"}) | named | {"status": record.status}
+
+
 def _trained(info: MethodInfo, run: Run, runs: Mapping[str, Run]) -> Result:
-    job, outcome = run.record.job, run.outcome
-    lineage = list(_lineage(run, runs))
+    lineage, seconds, flops = zip(*_lineage(run, runs), strict=True)
     return Result(
-        dataset=job.dataset,
-        model=job.model,
-        method=job.method,
-        variant=job.variant,
-        seed=job.seed,
-        arm=arm_key(info, job.variant),
-        lr=job.recipe.lr,
+        **_identity(info, run),
+        **_measure(_outputs(run), stored_members(run, "test_members")),
+        **run.outcome.model_dump(include={"parameters_trained", "parameters_inference", "flops_inference"}),
         info=info,
-        **_measure(_outputs(run), votes(stored_members(run, "test_members"))),
-        epochs=job.epochs[-1],
-        seconds=sum(seconds for _, seconds in lineage),
-        parameters_trained=outcome.parameters_trained,
-        parameters_inference=outcome.parameters_inference,
-        networks=len(outcome.networks),
-        flops_training=_training_flops([source for source, _ in lineage]),
-        flops_inference=outcome.flops_inference,
-        precision=_precision([source for source, _ in lineage]),
-        run=job.name,
-        uid=run.record.uid,
-        runs=tuple(source for source, _ in lineage),
+        epochs=run.record.job.epochs[-1],
+        seconds=sum(seconds),
+        networks=len(run.outcome.networks),
+        flops_training=_total(flops),
+        precision=_precision(lineage),
+        runs=lineage,
     )
 
 
-def _lineage(run: Run, runs: Mapping[str, Run], until: int | None = None) -> Iterator[tuple[Run, float]]:
-    """The run and its teachers, each with the seconds that it had trained for when its weights were taken."""
-    job = run.record.job
-    if until in (None, job.epochs[-1]):
-        yield run, run.outcome.seconds
-    else:
-        yield run, next(row["seconds"] for row in run.history() if row["epoch"] == until)
+def _lineage(run: Run, runs: Mapping[str, Run], until: int = 0) -> Iterator[tuple[Run, float, float | None]]:
+    """The run and its teachers, each with the seconds and FLOPs that it had spent when its weights were taken."""
+    job, seconds, flops = run.record.job, run.outcome.seconds, run.outcome.flops_training
+    done = job.epochs.index(until) + 1 if until else len(job.epochs)
+    if done < len(job.epochs):
+        seconds = run.history()[done - 1]["seconds"]
+    yield run, seconds, flops and flops * (done / len(job.epochs))
     if job.teacher:
         yield from _lineage(runs[job.teacher.run], runs, job.teacher.epochs)
-
-
-def _training_flops(lineage: Sequence[Run]) -> float | None:
-    """Of a run and its teachers, each up to the epoch whose weights were taken."""
-    shares = [1.0]
-    for student, teacher in pairwise(run.record.job for run in lineage):
-        shares.append(
-            (teacher.epochs.index(student.teacher.epochs) + 1) / len(teacher.epochs) if student.teacher else 0
-        )
-    counts = [run.outcome.flops_training for run in lineage]
-    return _total([count and count * share for count, share in zip(counts, shares, strict=True)])
 
 
 def _total(counts: Sequence[float | None]) -> float | None:
@@ -192,7 +195,7 @@ def _with_ensemble(
     method = info.id.removeprefix("compare-")
     result = replace(
         first,
-        **_measure(ensemble_of(members), votes([member.test for member in members])),
+        **_measure(ensemble_of(members), [member.test for member in members]),
         info=info,
         method=method,
         arm=arm_key(info, first.variant),
@@ -206,49 +209,35 @@ def _with_ensemble(
     if info.pools != "seeds":
         return [*results, result]
     singles = [trained[member.job.name] for member in ensemble.members]
-    totals: dict[str, Any] = {
-        cost: sum(getattr(one, cost) for one in singles) for cost in ("epochs", "seconds", "parameters_trained")
-    }
+    totals = {cost: sum(one.value(cost) for one in singles) for cost in ("epochs", "seconds", "parameters_trained")}
     totals["flops_training"] = _total([single.flops_training for single in singles])
     result = replace(result, seed=None, precision=_precision(sources), runs=tuple(sources), **totals)
-    ladder = [fmean(single.nll_scaled for single in singles), *ensemble_nlls(members), result.nll_scaled]
+    nlls = [fmean(single.nll_scaled for single in singles), *ensemble_nlls(members), result.nll_scaled]
     return [
-        replace(each, ensemble_equivalent=ensemble_equivalent(each.nll_scaled, ladder))
+        replace(each, ensemble_equivalent=ensemble_equivalent(each.nll_scaled, nlls))
         if each.info.family == info.family
         else each
         for each in (*results, result)
     ]
 
 
-def arm_key(info: MethodInfo, variant: str) -> str:
-    return f"{info.id}-{variant}" if variant else info.id
-
-
-def _measure(outputs: Outputs, votes: metrics.Labels | None) -> dict[str, Any]:
-    """`votes` is (members, n): the class that each head or member predicts."""
+def _measure(outputs: Outputs, members: Sequence[Logits]) -> dict[str, Any]:
+    """`members` are the test logits of each head or network, if it has several."""
+    each = np.array([votes(member) for member in members])
     labels, val, val_labels = outputs.test_labels, outputs.val, outputs.val_labels
-    predictions = metrics.Predictions.read(outputs.test, labels)
     on_val = None if val is None or val_labels is None else metrics.Predictions.read(val, val_labels)
-    return {
-        "accuracy": predictions.accuracy,
-        "nll": float(predictions.nll.mean()),
-        "ece": metrics.ece(predictions),
+    return scores_of(metrics.Predictions.read(outputs.test, labels)) | {
         "val_accuracy": on_val and on_val.accuracy,
         "val_nll": on_val and float(on_val.nll.mean()),
         "val_balanced_accuracy": on_val and metrics.balanced_accuracy(on_val),
-        "brier": float(predictions.brier.mean()),
         "nll_scaled": scaled_nll(outputs),
-        "disagreement": None if votes is None else metrics.disagreement(votes),
-        "head_accuracy": None if votes is None else metrics.member_accuracy(votes, labels),
-        "balanced_accuracy": metrics.balanced_accuracy(predictions),
-        **abstaining(predictions),
-        "predictions": predictions,
+        "disagreement": metrics.disagreement(each) if members else None,
+        "head_accuracy": 100 * int((each == labels).sum()) / each.size if members else None,
     }
 
 
 def _outputs(run: Run, kind: str = "logits") -> Outputs:
-    test = Outputs(stored(run, f"test_{kind}"), required_array(run, "test_labels"))
-    labels = run.array("val_labels")
+    test, labels = Outputs(stored(run, f"test_{kind}"), required_array(run, "test_labels")), run.array("val_labels")
     if labels is None or not len(labels):
         return test
     return replace(test, val=stored(run, f"val_{kind}"), val_labels=labels)

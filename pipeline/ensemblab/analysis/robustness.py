@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ensemblab.analysis.confidence import false_positives, placements
-from ensemblab.analysis.metrics import Floats, Predictions, ece
+from ensemblab.analysis.metrics import Floats, Predictions, ece, false_positives, placements
 from ensemblab.analysis.results import Result
 from ensemblab.config.evaluation import CORRUPTIONS, SEVERITIES
 from ensemblab.config.specs import Plan
@@ -42,9 +41,7 @@ def _scored(result: Result, found: Mapping[TestSet, StoredPredictions]) -> Resul
     (_, clean), *others = found.items()
     scores: dict[str, float] = {}
     parts: dict[str, dict[str, Floats]] = {}
-    for test_set, arrays in (
-        (test_set, predictions.arrays) for test_set, predictions in others if test_set.kind != "ood"
-    ):
+    for test_set, arrays in ((each, stored.arrays) for each, stored in others if each.kind != "ood"):
         right, image = 100.0 * (arrays["predicted"] == arrays["labels"]), arrays["image"]
         if test_set.kind == "shift":
             scores |= _under_corruption(arrays)
@@ -55,9 +52,7 @@ def _scored(result: Result, found: Mapping[TestSet, StoredPredictions]) -> Resul
             by_image = np.full(image.max() + 1, np.nan)  # those of held-out classes were not shown
             by_image[image] = right
             parts[f"shifted_accuracy.{test_set.dataset}"] = {test_set.dataset: by_image}
-    if unfamiliar := {
-        test_set.dataset: predictions.arrays for test_set, predictions in others if test_set.kind == "ood"
-    }:
+    if unfamiliar := {each.dataset: stored.arrays for each, stored in others if each.kind == "ood"}:
         scores |= _detection(clean.arrays, unfamiliar)
         parts["ood_auroc"] = _placements(result.dataset, clean.arrays, unfamiliar)
     return replace(

@@ -16,8 +16,6 @@ def trained_on(params: Params) -> list[str]:
 
 def problems(params: Params) -> Iterator[str]:
     datasets, trained, asked = {**params.datasets, **params.own_datasets}, trained_on(params), params.evaluate
-    if params.folds and (asked.shift or asked.shifted or asked.ood or any(d.unfamiliar for d in datasets.values())):
-        yield "folds: `evaluate` and `unfamiliar` need one test set that no run trained on. Leave out them, or folds"
     for key, names in (("evaluate.shifted", asked.shifted), ("evaluate.ood", asked.ood)):
         for name in dict.fromkeys(names):
             if name not in datasets:
@@ -26,6 +24,8 @@ def problems(params: Params) -> Iterator[str]:
                 yield f"{key}: `{name}` is listed twice"
             elif trained == [name] and not (names is asked.ood and datasets[name].unfamiliar):
                 yield f"{key}: `{name}` is what every run trains on. Name another, or hold classes out as `unfamiliar`"
+            elif params.folds and name in trained and trained != [name]:
+                yield f"{key}: `{name}` is dealt into `folds`, so it has no test split. Name another data set"
             elif name not in trained and datasets[name].unfamiliar:
                 yield f"{key}: `{name}` has `unfamiliar` classes, which only a data set that is trained on can hold out"
     for name in (name for name in asked.shifted if name in asked.ood):
@@ -35,12 +35,12 @@ def problems(params: Params) -> Iterator[str]:
 def storage(params: Params, name: str) -> dict[str, Any]:
     """Fields of a data set's spec. Photos that are only evaluated on are by default stored as training's are."""
     dataset, trained = {**params.datasets, **params.own_datasets}[name], trained_on(params)
-    fields: dict[str, Any] = {"unfamiliar": sorted(set(map(str, dataset.unfamiliar)))}
+    fields: dict[str, Any] = {"unfamiliar": sorted(set(map(str, dataset.unfamiliar))), "folds": params.folds}
     if name in trained or name not in (*params.evaluate.shifted, *params.evaluate.ood):
         return fields
     if (own := params.own_datasets.get(name)) and not own.path.lower().endswith(".npz"):
         fields |= {key: value for key, value in _shared(params, trained).items() if key not in own.model_fields_set}
-    return fields | {"evaluation_only": True}
+    return fields | {"evaluation_only": True, "folds": None}
 
 
 def _shared(params: Params, trained: Collection[str]) -> dict[str, Any]:

@@ -1,43 +1,27 @@
 """From a study's runs to reports/."""
 
-import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from ensemblab.analysis.doubts import find_doubts
 from ensemblab.analysis.findings import Findings, analyse
 from ensemblab.analysis.results import as_frame, diverged_rows
+from ensemblab.analysis.second_look import LOOKS, looks_text
 from ensemblab.analysis.tuning import trials_frame
 from ensemblab.config.specs import Plan
-from ensemblab.report.dvc_files import write_curves, write_metrics, write_summary
-from ensemblab.report.figures.activations import activation_charts
+from ensemblab.report.dvc_files import write_curves, write_metrics
+from ensemblab.report.figures import curves, images, points
 from ensemblab.report.figures.canvas import Chart, house_style, save
-from ensemblab.report.figures.errors import error_charts
-from ensemblab.report.figures.evidence import forest_charts, reliability_charts
-from ensemblab.report.figures.frontier import frontier_charts
-from ensemblab.report.figures.heads import head_charts
-from ensemblab.report.figures.maps import map_charts
-from ensemblab.report.figures.robustness import coverage_charts, severity_charts
-from ensemblab.report.figures.training import training_charts
-from ensemblab.report.figures.tuning import tuning_charts
-from ensemblab.report.names import glossary
-from ensemblab.report.notes import Caveats, find_caveats
-from ensemblab.report.page import Picture, render_page
-from ensemblab.report.tables.accuracy import accuracy_tables
-from ensemblab.report.tables.classes import class_tables, export_table
-from ensemblab.report.tables.cost import cost_tables
-from ensemblab.report.tables.differences import conclusion_table, difference_tables
+from ensemblab.report.notes import caveats, scope
+from ensemblab.report.page import render_page
+from ensemblab.report.tables import scores
+from ensemblab.report.tables.differences import comparisons_frame, difference_table
 from ensemblab.report.tables.formats import write_table
 from ensemblab.report.tables.model import Table
-from ensemblab.report.tables.published import field_table, published_tables
-from ensemblab.report.tables.robustness import abstaining_table, latency_table, shift_tables, unfamiliar_tables
-from ensemblab.report.tables.summary import summary_table
-from ensemblab.report.tables.tuning import tuning_table
-from ensemblab.report.tables.uncertainty import uncertainty_tables
-from ensemblab.report.wording import tuning_note
+from ensemblab.report.tables.published import published_tables
+from ensemblab.report.wording import SCORES
 from ensemblab.study import Study
 
 FOLDERS = ("tables", "figures", "curves", "metrics")
@@ -48,11 +32,10 @@ def build_report(study: Study, plan: Plan) -> None:
 
     It is built aside and moved in, so a failure leaves no mixture of old and new.
     """
-    findings = analyse(study, plan)
-    scratch = study.reports / ".building"
+    findings, scratch = analyse(study, plan), study.reports / ".building"
     shutil.rmtree(scratch, ignore_errors=True)  # left by a report that was killed
     try:
-        _write(study, findings, scratch)
+        _write(findings, scratch)
         for name in FOLDERS:
             shutil.rmtree(study.reports / name, ignore_errors=True)
         for path in list(scratch.iterdir()):
@@ -61,62 +44,60 @@ def build_report(study: Study, plan: Plan) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _write(study: Study, findings: Findings, folder: Path) -> None:
+def _write(findings: Findings, folder: Path) -> None:
     for name in FOLDERS:
         (folder / name).mkdir(parents=True)
-    rows = as_frame(findings.results, diverged_rows(findings.plan, findings.runs))
-    rows.to_csv(folder / "runs.csv", index=False, lineterminator="\n")
-    trials_frame(findings.tuning).to_csv(folder / "tuning.csv", index=False, lineterminator="\n")
-    write_summary(findings, folder / "summary.json")
-    write_metrics(findings, folder / "metrics")
+    for name, frame in {
+        "runs": as_frame(findings.results, diverged_rows(findings.plan, findings.runs)),
+        "comparisons": comparisons_frame(findings),
+        "tuning": trials_frame(findings.tuning),
+    }.items():
+        frame.to_csv(folder / f"{name}.csv", index=False, lineterminator="\n")
+    (folder / LOOKS).write_bytes(looks_text(findings.looks).encode())
+    write_metrics(findings, folder)
     write_curves(findings, folder / "curves")
-    caveats = replace(
-        find_caveats(study, findings), experiment=os.environ.get("DVC_EXP_NAME", ""), doubts=find_doubts(findings)
-    )
     with house_style():
-        sections = {
-            title: [_publish(item, caveats, folder) for item in items if isinstance(item, Chart) or item.rows]
-            for title, items in _contents(study, findings, caveats).items()
-        }
-    arms = findings.every_arm
-    page = render_page(findings, caveats.notes(arms, timed=True), sections, caveats.scope(arms))
-    (folder / "index.html").write_bytes(page.encode())
+        contents = [
+            (section, place, _publish(findings, item, folder))
+            for section, place, items in contents_of(findings)
+            for item in items
+            if isinstance(item, Chart) or item.rows
+        ]
+    (folder / "index.html").write_bytes(render_page(findings, contents).encode())
 
 
-def _contents(study: Study, findings: Findings, caveats: Caveats) -> dict[str, Iterator[Table | Chart]]:
-    """The page's sections in order. Figures are drawn one at a time, as they are asked for."""
-    return {
-        "Results": chain(
-            [summary_table(findings)],
-            accuracy_tables(findings),
-            forest_charts(findings),
-            [conclusion_table(findings)],
-            difference_tables(findings),
-        ),
-        "Beside the papers": chain(published_tables(findings), [field_table(findings)]),
-        "Tuning": chain([tuning_table(findings)], tuning_charts(findings)),
-        "Shift": chain(severity_charts(findings), shift_tables(findings)),
-        "Unfamiliar images": unfamiliar_tables(findings),
-        "Abstaining": chain(coverage_charts(findings), [abstaining_table(findings)]),
-        "Cost": chain(frontier_charts(findings), cost_tables(findings), [latency_table(findings)]),
-        "Training": chain(
-            training_charts(findings), head_charts(findings), activation_charts(findings), map_charts(findings)
-        ),
-        "Calibration and diversity": chain(uncertainty_tables(findings), reliability_charts(findings)),
-        "Export and classes": chain(
-            [export_table(findings)], error_charts(study, findings, caveats.abouts), class_tables(findings)
-        ),
+def contents_of(findings: Findings) -> Iterator[tuple[str, str, Iterable[Table | Chart]]]:
+    """Each section's tables and figures, and whether the page has them open, folded, or only among its files."""
+    plan, recommended = findings.plan, {choice.arm for choice in findings.choices if choice.chosen}
+    main = difference_table(findings, "differences", f"test {SCORES[plan.score]} (points)", findings.comparisons)
+    yield "", "file", chain(points.forest_charts(findings), [main], scores.file_tables(findings))
+    yield "Scores", "open", chain([scores.summary_table(findings)], published_tables(findings))
+    yield "Scores", "folded", [difference_table(findings, "differences_nll", "test NLL", findings.nll_comparisons)]
+    for table in scores.paper_tables(findings):  # with one setting, it would repeat a column of the summary
+        yield "Scores", "folded" if len({arm.setting for arm in table.arms}) > 1 else "file", [table]
+    yield "Mistakes", "open", images.error_charts(findings)
+    for chart in images.map_charts(findings):
+        yield "Mistakes", "open" if chart.arms[0] in recommended else "file", [chart]
+    yield "Training", "open", curves.training_charts(findings)
+    yield "Training", "folded", chain([scores.tuning_table(findings)], points.tuning_charts(findings))
+    yield "Training", "folded", chain(curves.head_charts(findings), points.activation_charts(findings))
+    yield "Cost", "folded", chain(points.frontier_charts(findings), [scores.parameter_table(findings)])
+    yield "", "file", chain(scores.time_tables(findings), scores.recall_tables(findings))
+    yield "Confidence", "folded", chain(scores.uncertainty_tables(findings), curves.reliability_charts(findings))
+    yield "Other images", "folded", chain(scores.robustness_tables(findings), curves.robustness_charts(findings))
+    judged = {"shift_accuracy": "accuracy under corruption (points)", "shift_nll": "NLL under corruption"}
+    judged |= {
+        f"shifted_accuracy.{n}": f"accuracy on {plan.labels[f'dataset/{n}']} (points)" for n in plan.evaluate.shifted
     }
+    for score, what in (judged | {"ood_auroc": "AUROC for unfamiliar images"}).items():
+        table = difference_table(findings, f"differences_{score}", what, findings.compare(score))
+        yield "Other images", "folded", [table]
 
 
-def _publish(item: Table | Chart, caveats: Caveats, folder: Path) -> Table | Picture:
-    """Write the item's files, with its notes, and return it as the page shows it."""
-    caption = item.caption + glossary(item.arms)
-    tuning = [note] if item.judges and (note := tuning_note(caveats.plan)) else []
+def _publish(findings: Findings, item: Table | Chart, folder: Path) -> Table | Chart:
+    """Write the item's files, with the notes that bear on it, and return it as the page shows it."""
+    notes = [*scope(findings, item.arms), *item.notes]
     if isinstance(item, Table):
-        table = replace(item, caption=caption, notes=caveats.notes(item.arms, item.timed) + tuning)
-        write_table(table, folder / "tables")
-        return table
-    save(item, folder / "figures", caveats.scope(item.arms) + tuning)
-    png = (folder / "figures" / f"{item.name}.png").read_bytes()
-    return Picture(item.name, item.title, caption, png, round(105 * item.figure.get_figwidth()))
+        write_table(replace(item, notes=[*notes, *caveats(findings, item.arms)]), folder / "tables")
+        return item
+    return replace(item, tiles=save(item, folder / "figures", notes))

@@ -1,19 +1,25 @@
 """What `dvc metrics` and `dvc plots` read: metrics/, summary.json and curves/."""
 
-import csv
 import json
-from collections.abc import Iterable, Mapping
 from pathlib import Path
+from statistics import fmean
 from typing import Any
+
+import pandas as pd
 
 from ensemblab.analysis.arms import Arm
 from ensemblab.analysis.curves import curve, own_runs
 from ensemblab.analysis.findings import Findings
 
-# A history's column, and what it adds to the name of its series.
-_ACCURACY = {"heldout_accuracy": "", "average_accuracy": " average", "ensemble_accuracy": " ensemble"}
-_KL = {"kl_teacher_student": " teacher to heads", "kl_between_students": " between heads"}
-
+# For each file and its quantity: the history's columns, and what each adds to the name of its series.
+_CURVES = {
+    ("accuracy", "heldout_accuracy"): {
+        "heldout_accuracy": "",
+        "average_accuracy": " average",
+        "ensemble_accuracy": " ensemble",
+    },
+    ("kl", "kl"): {"kl_teacher_student": " teacher to heads", "kl_between_students": " between heads"},
+}
 _TEMPLATE = {
     "$schema": "https://vega.github.io/schema/vega-lite/v5.json",
     "data": {"values": "<DVC_METRIC_DATA>"},
@@ -47,51 +53,36 @@ _TEMPLATE = {
 }
 
 
-def write_summary(findings: Findings, path: Path) -> None:
-    """No timings, so that `dvc metrics diff` is silent unless a result changed."""
-    summary: dict[str, dict[str, dict[str, dict[str, float]]]] = {}
-    for arm in findings.every_arm:
-        summary.setdefault(arm.setting.dataset, {}).setdefault(arm.setting.model, {})[arm.key] = _summary(arm)
-    _write_json(summary, path)
-
-
 def write_metrics(findings: Findings, folder: Path) -> None:
-    """The summary again, in a file for each arm: `dvc metrics show` gives a file a row, and every key a column."""
+    """`dvc metrics show` gives a file a row, so each arm has one. Without timings, a diff shows only real changes."""
+    summary: dict[str, Any] = {}
     for arm in findings.every_arm:
-        path = folder / f"{arm.name}.json"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _write_json(_summary(arm), path)
-
-
-def _summary(arm: Arm) -> dict[str, float]:
-    if arm.diverged:
-        return {"diverged": len(arm.diverged)}
-    accuracy = arm.spread("accuracy")
-    values = {
-        "accuracy": accuracy.mean,
-        "accuracy_sd": accuracy.sd,
-        "nll": arm.spread("nll").mean,
-        **{name: arm.spread(name).mean for name in ("val_accuracy", "shift_accuracy", "ood_auroc") if arm.has(name)},
-        "n": accuracy.n,
-    }
-    return {key: value for key, value in values.items() if value is not None}
+        summary.setdefault(arm.setting.dataset, {}).setdefault(arm.setting.model, {})[arm.key] = means = _means(arm)
+        _write_json(means, folder / "metrics" / f"{arm.name}.json")
+    _write_json(summary, folder / "summary.json")
 
 
 def write_curves(findings: Findings, folder: Path) -> None:
-    _write_means(findings, _ACCURACY, "heldout_accuracy", folder / "accuracy.csv")
-    _write_means(findings, _KL, "kl", folder / "kl.csv")
     _write_json(_TEMPLATE, folder / "template.json")
+    for (name, quantity), columns in _CURVES.items():
+        rows = [
+            (int(epoch), fmean(values), arm.name + suffix)
+            for arm in findings.arms
+            for column, suffix in (() if arm.info.pools else columns.items())
+            for epoch, values in curve(findings.histories, own_runs(arm), column).items()
+        ]
+        frame = pd.DataFrame(rows, columns=["epoch", quantity, "series"])
+        frame.to_csv(folder / f"{name}.csv", index=False, lineterminator="\n")
 
 
-def _write_means(findings: Findings, columns: Mapping[str, str], quantity: str, path: Path) -> None:
-    rows: list[Iterable[object]] = [("epoch", quantity, "series")]
-    for arm in findings.arms:
-        for column, suffix in columns.items() if arm.trained else ():
-            found = curve(findings.histories, own_runs(arm), column)
-            rows += [(int(x), float(y), arm.name + suffix) for x, y in zip(found.x, found.mean, strict=True)]
-    with path.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file, lineterminator="\n").writerows(rows)
+def _means(arm: Arm) -> dict[str, float]:
+    if arm.diverged:
+        return {"diverged": arm.diverged}
+    accuracy, others = arm.spread("accuracy"), ("nll", "val_accuracy", "shift_accuracy", "ood_auroc")
+    means = {"accuracy": accuracy.mean} | ({} if accuracy.sd is None else {"accuracy_sd": accuracy.sd})
+    return means | {name: arm.spread(name).mean for name in others if arm.has(name)} | {"n": accuracy.n}
 
 
-def _write_json(content: Mapping[str, Any], path: Path) -> None:
+def _write_json(content: dict[str, Any], path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(f"{json.dumps(content, indent=2, allow_nan=False)}\n".encode())

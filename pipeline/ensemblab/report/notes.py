@@ -1,124 +1,123 @@
-"""What a reader must know before trusting a number. Each table carries the notes that bear on its own runs."""
+"""What a reader must know before trusting a number. The page says each note once; a table's files repeat theirs."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import os
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from ensemblab.analysis.arms import Arm, grouped
-from ensemblab.analysis.doubts import Doubt
 from ensemblab.analysis.findings import Findings
-from ensemblab.analysis.tuning import TunedArm
-from ensemblab.config.specs import Plan
-from ensemblab.data.about import About, about_file, read_about
+from ensemblab.analysis.verdicts import LEVEL
+from ensemblab.config.folds import whole_model
+from ensemblab.data.about import About
+from ensemblab.report.wording import counted, joined, spoken
 from ensemblab.runs.divergence import account
-from ensemblab.runs.folder import Run
-from ensemblab.study import Study
 
-DEMONSTRATION = "A study on the Fashion-MNIST sample demonstrates the pipeline, and is no evidence about the methods."
+BEYOND = " A better value may lie beyond. Raise tuning.trials, or widen the range if tuning.ranges has one."
 
 
-@dataclass(frozen=True)
-class Caveats:
-    """`abouts` lacks a data set whose about.json is gone. `outdated` names the runs that other code trained.
-
-    `experiment` is the DVC experiment that the report is built in, if any. `doubts` are by result.
-    """
-
-    plan: Plan
-    abouts: dict[str, About]
-    outdated: frozenset[str]
-    experiment: str = ""
-    doubts: Mapping[str, Sequence[Doubt]] = field(default_factory=dict)
-    diverged: Sequence[Arm] = ()
-    tuning: Sequence[TunedArm] = ()
-
-    def notes(self, arms: Sequence[Arm], timed: bool = False) -> list[str]:
-        runs = {run.record.job.name: run for arm in arms for result in arm.results for run in result.runs}
-        places = {(arm.setting, arm.info.family) for arm in arms}
-        lost = [run for arm in self.diverged if (arm.setting, arm.info.family) in places for run in arm.diverged]
-        notes = self.scope(arms) + account(self.plan, lost)
-        if len(precisions := _distinct(run.record.environment.precision for run in runs.values())) > 1:
-            notes.append(f"Mixed precisions: these runs trained in {' and '.join(precisions)}. runs.csv says which.")
-        if len(versions := _distinct(run.record.environment.versions.get("torch", "?") for run in runs.values())) > 1:
-            notes.append(f"Mixed versions of torch: these runs trained with {' and '.join(versions)}.")
-        loops = _distinct(run.record.job.revisions["loop"] for run in runs.values())
-        if len(loops) > 1 or any(len({str(result.job.revisions) for result in arm.results}) > 1 for arm in arms):
-            notes.append("Mixed numerics: these runs trained with different revisions of the code. See each run.json.")
-        if timed and len(machines := _distinct(map(machine, runs.values()))) > 1:
-            notes.append(f"Mixed devices, so times are not comparable: {'; '.join(machines)}.")
-        if changed := [name for name in runs if name in self.outdated]:
-            notes.append(
-                f"The source code has changed since {len(changed)} of these {len(runs)} runs trained "
-                f"({', '.join(changed[:3])}{', ...' * (len(changed) > 3)}). Run dvc repro to train them again."
-            )
-        if edges := [each for each in self.tuning if each.arm in arms and each.edges]:
-            named = "; ".join(dict.fromkeys(f"{each.label} ({', '.join(each.edges)})" for each in edges))
-            notes.append(
-                f"The best trial is at the edge of what was tried, so a better one may lie beyond: {named}. "
-                "Raise tuning.trials, or move the range in tuning.ranges."
-            )
-        results = [result.run for arm in arms for result in arm.results]
-        doubts = (doubt for run in results for doubt in self.doubts.get(run, ()))
-        for kind, found in grouped(doubts, lambda doubt: doubt.kind).items():
-            first = "For one, " if len(found) > 1 else "Namely, "
-            notes.append(f"{kind} in {len(found)} of {counted(len(results), 'result')}. {first}{found[0].reason}.")
-        for dataset, label in {arm.setting.dataset: arm.setting.dataset_label for arm in arms}.items():
-            notes += self._data_notes(dataset, label)
-        return notes
-
-    def scope(self, arms: Sequence[Arm]) -> list[str]:
-        """Whose results these are, and why they are no evidence, if they are none. Figures carry these too."""
-        # Of the past, so that it stays true once `dvc exp apply` has made these files the study's own.
-        notes = [f"Computed for the sweep point or DVC experiment {self.experiment}."] if self.experiment else []
-        if trial := self.plan.trial:
-            notes.append(
-                f"Trial run, shrunk to at most {trial.epochs} epochs and {trial.images:,} images a split: "
-                "it tries the wiring, and its numbers say nothing about the methods."
-            )
-        if folds := self.plan.folds:
-            notes.append(
-                f"Cross-validated in {folds} folds: a seed's test score covers every image but the validation images, "
-                "each by the fold that did not train on it. Costs are one fold's, and bands are over folds too."
-            )
-        sampled = {data.name for data in self.plan.datasets if data.source == "fashion-sample"}
-        return notes + [DEMONSTRATION] * any(arm.setting.dataset in sampled for arm in arms)
-
-    def _data_notes(self, dataset: str, label: str) -> Iterator[str]:
-        about, listed = self.abouts.get(dataset), f"data/{dataset}/about/about.json"
-        if about is None:
-            yield f"It is unknown whether training images leak into the test set of {label}: {listed} is missing."
-            return
-        for pairs, harm in (
-            (about.leaks, "training and test images"),
-            (about.val_in_train, "training and validation images, which flatters validation scores"),
-            (about.val_in_test, "validation and test images, so what is chosen on validation data has seen test data"),
-        ):
-            if pairs:
-                yield f"Leak in {label}: {counted(len(pairs), 'pair')} of identical {harm}. See {listed}."
-        for kind, found, noun, harm in (
-            ("Skipped", about.skipped, "unreadable file", ""),
-            ("Blank", about.blank, "image", " stored as nearly one colour"),
-            ("Cut", about.cut, "image", " that lost much to the centre cut, which `fit: pad` avoids"),
-        ):
-            if found:
-                yield f"{kind} in {label}: {counted(len(found), noun)}{harm}. See {listed}."
+def scope(findings: Findings, arms: Sequence[Arm]) -> Iterator[str]:
+    """Whose results these are, and why they are no evidence, if they are none. Figures carry these too."""
+    plan = findings.plan
+    if experiment := os.environ.get("DVC_EXP_NAME"):  # of the past, so that it stays true after `dvc exp apply`
+        yield f"Computed for the sweep point or DVC experiment {experiment}."
+    if trial := plan.trial:
+        yield (
+            f"Trial run, shrunk to at most {trial.epochs} epochs and {trial.images:,} images a split: "
+            "it tries the wiring, and its numbers say nothing about the methods."
+        )
+    if plan.folds:
+        yield (
+            f"Cross-validated in {plan.folds} folds: a seed's test score covers every image but the validation images, "
+            "each by the fold that did not train on it. Costs are one fold's."
+        )
+    if any(d.source == "fashion-sample" and d.name == arm.setting.dataset for d in plan.datasets for arm in arms):
+        yield "A study on the Fashion-MNIST sample demonstrates the pipeline, and is no evidence about the methods."
 
 
-def find_caveats(study: Study, findings: Findings) -> Caveats:
-    folders = {job.dataset: study.data(job.dataset) for job in findings.plan.jobs}
-    abouts = {name: read_about(folder) for name, folder in folders.items() if about_file(folder).is_file()}
-    planned = {job.name: job.revisions for job in findings.plan.jobs}
-    outdated = frozenset(name for name, run in findings.runs.items() if run.record.job.revisions != planned[name])
-    return Caveats(findings.plan, abouts, outdated, diverged=findings.diverged, tuning=findings.tuning)
+def verdict_notes(findings: Findings) -> Iterator[str]:
+    """These stand beside every verdict."""
+    if len(looks := findings.looks) > 1:
+        yield (
+            f"The seeds were changed after a report had been made ({', then '.join(str(len(k.seeds)) for k in looks)}"
+            " seeds). Each report is another chance for luck, so the risk of a false verdict is up to "
+            f"{min(1, LEVEL * len(looks)):.0%}, not {LEVEL:.0%}. In a new study, set second_look: true beforehand."
+        )
+    for label, (arm, *_) in grouped(findings.arms, lambda arm: arm.setting.dataset_label).items():
+        if names := [f'"{name}"' for name in untested_classes(arm)]:
+            yield f"{label} has no test images of {joined(names, most=10)}, so its verdicts say nothing about them."
+    if tuned := findings.tuning:
+        counts, share = [len(each.trials) for each in tuned], findings.plan.tuning_share
+        trials = f"{min(counts)} to " * (min(counts) < max(counts)) + counted(max(counts), "trial")
+        budget = "the whole budget" if share == 1 else f"{share:.0%} of the budget"
+        left = [arm.label for arm in findings.arms if not arm.info.pools and all(t.arm is not arm for t in tuned)]
+        without = f" {joined(left)} had no trials." if left else ""
+        yield f"Tuned on validation images: {trials} for each method, on {budget}.{without}"
+    else:
+        yield (
+            "This study ran no tuning trials. It used the settings in params.yaml, "
+            "which may suit some methods better than others."
+        )
 
 
-def machine(run: Run) -> str:
-    environment = run.record.environment
-    return f"{environment.device}, {counted(environment.threads, 'thread')}"
+def untested_classes(arm: Arm) -> list[str]:
+    classes = arm.results[0].runs[0].record.classes
+    return [classes[index] for index in np.setdiff1d(np.arange(len(classes)), arm.results[0].predictions.labels)]
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+def caveats(findings: Findings, arms: Sequence[Arm]) -> Iterator[str]:
+    """Of these arms' runs, and of their data."""
+    plan, places = findings.plan, {(arm.setting.dataset, arm.setting.model) for arm in arms}
+    records = [run.record for run in findings.runs.values()]
+    yield from account(plan, (r for r in records if (r.job.dataset, whole_model(r.job.model)) in places))
+    for arm in (arm for arm in arms if arm.per_seed and arm.info.budgeted):
+        if arm.plain and arm.ratio("epochs", arm.plain) not in (1, None):
+            own, theirs = (counted(each.results[0].epochs, "epoch") for each in (arm, arm.plain))
+            yield f"Unequal budgets for {arm.setting.label}: {arm.label} had {own}, and {spoken(arm.plain)} {theirs}."
+    yield from _mixtures(findings, arms)
+    tuned = [each for each in findings.tuning if each.arm in arms or not each.arm]
+    if unbracketed := [each.label for each in tuned if "lr" in each.edges]:
+        yield (
+            f"The learning rate is not bracketed for {joined(unbracketed)}: the best one was the highest or lowest "
+            f"tried.{BEYOND}"
+        )
+    if edges := [f"{each.label} ({name})" for each in tuned for name in each.edges if name != "lr"]:
+        yield f"The best trial is at the edge of what was tried for {joined(edges)}." + BEYOND * (not unbracketed)
+    results = [result.run for arm in arms for result in arm.results]
+    for kind, found in grouped((d for run in results for d in findings.doubts[run]), lambda d: d.kind).items():
+        yield f"{kind} in {len(found)} of {counted(len(results), 'result')}: {found[0].reason}."
+    for dataset, label in {arm.setting.dataset: arm.setting.dataset_label for arm in arms}.items():
+        yield from _of_data(findings.abouts.get(dataset), label, f"data/{dataset}/about/about.json")
 
 
-def _distinct(values: Iterable[str]) -> list[str]:
-    return sorted(set(values))
+def _mixtures(findings: Findings, arms: Sequence[Arm]) -> Iterator[str]:
+    records = {run.record.job.name: run.record for arm in arms for result in arm.results for run in result.runs}
+    for kind, values in {
+        "precisions": {record.environment.precision for record in records.values()},
+        "versions of torch": {record.environment.versions.get("torch", "?") for record in records.values()},
+    }.items():
+        if len(values) > 1:
+            yield f"Mixed {kind}: these runs trained with {joined(sorted(values))}. Each run.json says which."
+    loops = {record.job.revisions["loop"] for record in records.values()}
+    if len(loops) > 1 or any(len({str(result.job.revisions) for result in arm.results}) > 1 for arm in arms):
+        yield "Mixed numerics: these runs trained with different revisions of the code. See each run.json."
+    if changed := [
+        j.name for j in findings.plan.jobs if j.name in records and records[j.name].job.revisions != j.revisions
+    ]:
+        yield f"The source code has changed since {joined(changed, most=3)} trained. Run dvc repro to train again."
+
+
+def _of_data(about: About | None, label: str, listed: str) -> Iterator[str]:
+    if about is None:
+        yield f"It is unknown whether training images leak into the test set of {label}: {listed} is missing."
+        return
+    for kind, found, noun, harm in (
+        ("Leak", about.leaks, "pair", " of identical training and test images"),
+        ("Leak", about.val_in_train, "pair", " of identical training and validation images, which flatters the latter"),
+        ("Leak", about.val_in_test, "pair", " of identical validation and test images, so choices have seen test data"),
+        ("Skipped", about.skipped, "unreadable file", ""),
+        ("Blank", about.blank, "image", " stored as nearly one colour"),
+        ("Cut", about.cut, "image", " that lost much to the centre cut, which `fit: pad` avoids"),
+    ):
+        if found:
+            yield f"{kind} in {label}: {counted(len(found), noun)}{harm}. See {listed}."

@@ -1,107 +1,74 @@
-"""One comparison in words. Tables and sentences take them from here, so none says more or less than its numbers."""
+"""Numbers, names and verdicts in words. Tables and sentences take them from here, so that they agree."""
 
 import math
-from collections.abc import Iterable, Sequence
-from statistics import fmean
+from collections.abc import Iterable
 
+from ensemblab.analysis.arms import Arm
 from ensemblab.analysis.comparisons import Comparison
-from ensemblab.analysis.statistics import UNCLEAR, Difference
-from ensemblab.config.specs import Plan
-from ensemblab.report.tables.model import signed
+from ensemblab.analysis.verdicts import UNDECIDED, Scale
 
 SCORES = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy"}
-_FLOPS = {"epochs": "epochs", "flops_training": "FLOPs in training", "flops_inference": "FLOPs at inference"}
-_COUNTS = {
-    "epochs": "epochs",
-    "parameters_trained": "parameters in training",
-    "parameters_inference": "parameters at inference",
-    "flops_training": "training FLOPs",
-    "flops_inference": "FLOPs at inference",
-}
+_FAMILIES = {"ste": "STE layers", "transfer": "transfer learning", "compare": "the arms of compare"}
 
 
-def tuning_note(plan: Plan) -> str:
-    """What stands beside every verdict, about how the arms' settings were chosen."""
-    if not plan.searches:
-        return (
-            "Not tuned: each method ran with its settings as written, so a gap may only mean that they suit one better."
-        )
-    counts = sorted({len(search.trials) for search in plan.searches})
-    span = " to ".join(dict.fromkeys(map(str, (counts[0], counts[-1]))))
-    note = f"Tuned on validation images: {span} trial{'s' * (counts[-1] > 1)} for each method, on {trial_budget(plan)}."
-    left = dict.fromkeys(
-        plan.info(job).label for job in plan.jobs if plan.info(job).compared and not plan.search_for(job)
-    )
-    return note + (f" {joined(left)} had no trials." if left else "")
+def spoken(arm: Arm) -> str:
+    """Its label, in words that need no knowledge of the paper."""
+    return f"ordinary fine-tuning ({arm.label})" if arm.info.id == "l2" else arm.label
 
 
-def trial_budget(plan: Plan) -> str:
-    return "the whole budget" if plan.tuning_share == 1 else f"{plan.tuning_share:.0%} of the budget"
+def for_family(family: str, name: str, title: str, families: Iterable[str]) -> tuple[str, str]:
+    """A file's name and title. The plain ones are INE's or, among `families` without it, those of `compare`."""
+    if family == "ine" or (family == "compare" and "ine" not in families):
+        return name, title
+    return f"{family}_{name}", f"{title}: {_FAMILIES[family]}"
 
 
-def verdict_words(difference: Difference) -> str:
-    """On this test set. An interval that excludes zero is never called not distinguishable."""
-    if difference.verdict == UNCLEAR and _excludes_zero(difference.low, difference.high):
-        return f"{_direction(difference)}, but not confirmed with {difference.n} seeds"
-    return difference.verdict
+def cost(arm: Arm, baseline: Arm | None) -> str:
+    """Empty where the two cost alike. It is from counts alone, since wall time drifts with the machine's load."""
+    epochs = arm.ratio("epochs", baseline) or 1
+    inference = arm.ratio("flops_inference", baseline) or arm.ratio("parameters_inference", baseline) or 1
+    parts = [f"{epochs:.3g}× the epochs"] * (epochs != 1)
+    return ", ".join(parts + [f"{inference:.3g}× the cost to predict"] * (abs(inference - 1) > 0.1))
 
 
-def conclusion_words(comparison: Comparison) -> str:
-    """On new images, and over the whole study."""
-    difference, on_new = comparison.difference, comparison.on_new
-    if comparison.conclusion != UNCLEAR or on_new is None:
-        return comparison.conclusion
-    if _excludes_zero(on_new.low, on_new.high):
-        return f"{_direction(difference)}, but not confirmed with {difference.n} seeds"
-    if _excludes_zero(difference.low, difference.high):
-        return f"{_direction(difference)} on this test set, but not confirmed on new images"
-    return UNCLEAR
-
-
-def ruled_out(comparisons: Sequence[Comparison], losses: bool = True) -> str:
-    """What all these intervals on new images leave room for. Empty if one of them has no zero in it."""
-    intervals = [c.on_new for c in comparisons if c.on_new and not _excludes_zero(c.on_new.low, c.on_new.high)]
-    if len(intervals) < len(comparisons):
+def ruled_out(comparison: Comparison) -> str:
+    """For an undecided difference, what its interval leaves room for."""
+    difference, scale = comparison.difference, Scale.of(comparison.score)
+    if difference.verdict != UNDECIDED or not difference.interval:
         return ""
-    gain, loss = max(interval.high for interval in intervals), -min(interval.low for interval in intervals)
-    return f"any gain is below {_above(gain)} points" + f", and any loss below {_above(loss)}" * losses
+    loss, gain = sorted(scale.sign * bound for bound in difference.interval)
+    if loss > 0 or gain < 0:
+        return f"leans {'better' if loss > 0 else 'worse'}"
+    digits = 1 if scale.point == 1 else 3
+    above = [(math.floor(bound * 10**digits) + 1) / 10**digits for bound in (gain, -loss)]  # so "below" stays true
+    parts = zip(("gain", "loss"), above, strict=True)
+    return ", ".join(f"{kind} below {bound:.{digits}f}" for kind, bound in parts if bound <= scale.span)
 
 
-def gap(comparison: Comparison) -> str:
-    text, on_new = f"{signed(comparison.difference.mean, '+.2f')} points", comparison.on_new
-    if on_new is None:
-        return text
-    return f"{text} (95% interval on new images {signed(on_new.low, '+.2f')} to {signed(on_new.high, '+.2f')})"
+def over_seeds(counts: Iterable[int]) -> str:
+    if (known := sorted(set(counts) - {0, 1})) == []:
+        return "One seed, so no deviation is known."
+    return f"Mean ± standard deviation over {joined(map(str, known), 'or')} seeds."
 
 
-def cost(comparisons: Sequence[Comparison]) -> str:
-    """From counts alone, averaged over settings: wall time drifts with the machine's load."""
-    counted = all(arm.has(count) for c in comparisons for arm in (c.arm, c.baseline) for count in _FLOPS)
-    counts, digits = (_FLOPS, 1) if counted else (_COUNTS, 2)  # runs of format 1 have no FLOPs
-    means = {count: fmean(r for c in comparisons for r in c.ratios(count) or [1]) for count in counts}
-    ratios = {count: _rounded(mean, 2 if count == "epochs" else digits) for count, mean in means.items()}
-    parts = [f"{ratio:g} times the {counts[count]}" for count, ratio in ratios.items() if ratio != 1]
-    return joined(["as many epochs"] * (ratios["epochs"] == 1) + parts)
+def signed(value: float, form: str) -> str:
+    """With a true minus sign."""
+    return format(value, form).replace("-", "−")
 
 
-def joined(parts: Iterable[str], by: str = "and") -> str:
-    *others, last = parts
+def with_prefix(count: float) -> str:
+    """To three digits, such as 1.25 G."""
+    count = float(f"{count:.3g}")
+    power = min(int(math.log10(max(count, 1))) // 3, 8)
+    return f"{count / 1000**power:#.3g}".rstrip(".") + f" {' kMGTPEZY'[power]}".rstrip()
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def joined(parts: Iterable[str], by: str = "and", most: int | None = None) -> str:
+    """Each part once. Beyond `most`, the rest are counted."""
+    unique = list(dict.fromkeys(parts))
+    *others, last = [*unique[: most - 1], f"{len(unique) - most + 1} more"] if most and len(unique) > most else unique
     return f"{', '.join(others)} {by} {last}" if others else last
-
-
-def _rounded(ratio: float, digits: int) -> float:
-    """A small ratio keeps two significant digits, or a probe would cost nothing."""
-    return round(ratio, digits) if ratio >= 0.5 else float(f"{ratio:.2g}")
-
-
-def _excludes_zero(low: float | None, high: float | None) -> bool:
-    return low is not None and high is not None and (low > 0 or high < 0)
-
-
-def _direction(difference: Difference) -> str:
-    return "higher" if difference.mean > 0 else "lower"
-
-
-def _above(bound: float) -> str:
-    """Rounded up, so that "below" stays true."""
-    return f"{(math.floor(10 * bound) + 1) / 10:.1f}"

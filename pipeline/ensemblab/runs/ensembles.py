@@ -32,6 +32,8 @@ def ensembles(plan: Plan) -> dict[str, Ensemble]:
     jobs, found = {job.name: job for job in plan.jobs}, dict[str, Ensemble]()
     for info in (info for info in plan.infos.values() if info.pools):
         for job in (job for job in plan.jobs if plan.info(job).id == info.teacher):
+            if info.pools == "seeds" and job.seed not in plan.seeds:
+                continue  # test scores allotted a second look's seeds, so they join nothing that can be exported
             if info.pools == "seeds":
                 name = f"{job.dataset}/{job.model}/{info.id}"
                 found.setdefault(name, Ensemble(info, [])).members.append(Member.whole(job))

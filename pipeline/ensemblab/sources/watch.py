@@ -11,8 +11,8 @@ from ensemblab.sources.columns import is_table
 from ensemblab.sources.images import find_files, is_image
 from ensemblab.sources.listing import some
 from ensemblab.sources.own import kind_of
-from ensemblab.sources.photos import Photo
-from ensemblab.sources.table import is_table, read_table
+from ensemblab.sources.decoding import Photo
+from ensemblab.sources.table import read_table
 from ensemblab.study import Study
 
 NOTE = "Links to the images that a CSV lists, so that DVC notices when one changes. `dvc repro` makes them.\n"

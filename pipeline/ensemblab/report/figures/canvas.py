@@ -1,66 +1,42 @@
-"""What all figures share: the style, each method's colour, panels, bands over seeds, and saving."""
+"""How a figure is drawn from its description. Each panel stands alone, so that a narrow page can stack them."""
 
+import io
 import math
 import textwrap
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.font_manager import findfont, get_font
 from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import Bbox
 from PIL import Image
 
 from ensemblab.analysis.arms import Arm
 from ensemblab.analysis.curves import Curve
 from ensemblab.report.escape import one_line
 
-DPI = 130
+DPI = 150
+WIDTH = 3.6  # of a panel in inches, which is a phone's screen at 100 pixels to the inch
 GREY = "#777777"
-PALETTE_ARMS = 12  # with more, 256 colours would distort their tints
-CROWD, HANDFUL = 8, 4  # the most banded lines in one panel; and beyond that, how many stand beside plain training's
-
-# From the Okabe-Ito and Paul Tol palettes. Methods of one family share axes, so theirs are the furthest apart.
-_assigned: dict[str, str] = {}
-_COLOURS = {
-    "plain": "#000000",
-    "sgd": "#000000",
-    "ine": "#D55E00",
-    "swa": "#0072B2",
-    "ine_plus": "#CC79A7",
-    "fge": "#009E73",
-    "ine_plus_plus": "#E69F00",
-    "deep_ensemble": "#56B4E9",
-    "dense": "#999933",
-    "dropout": "#332288",
-    "ste_dropout": "#CC6677",
-    "ste_dropconnect": "#44AA99",
-    "l2": "#555555",
-    "l2_swa": "#33BBEE",
-    "l2sp": "#117733",
-    "ine_l2sp": "#EE7733",
-}
-_SPARE = ("#882255", "#DDCC77", "#AA4499", "#88CCEE", "#661100", "#6699CC", "#EE3377", "#225522", "#BBCC33", "#9970AB")
-
+# From the Okabe-Ito and Paul Tol palettes. Neighbours share axes, so theirs are the furthest apart.
+COLOURS = ["#56B4E9", "#882255", "#D55E00", "#0072B2", "#CC79A7", "#009E73", "#E69F00", "#332288", "#999933", "#EE3377"]
 _STYLE: dict[str, Any] = {
     "font.size": 8.5,
     "axes.titlesize": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.grid": True,
-    "axes.axisbelow": True,
     "axes.formatter.useoffset": False,
-    "figure.constrained_layout.w_pad": 0.08,
-    "figure.constrained_layout.h_pad": 0.07,
-    "grid.color": "#E8E8E8",
+    "axes.formatter.limits": (-4, 4),
     "lines.linewidth": 1.4,
+    "lines.markersize": 4,
     "legend.frameon": False,
     "text.parse_math": False,  # a $ in a class name is a dollar
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
@@ -68,117 +44,116 @@ _STYLE: dict[str, Any] = {
 
 
 @dataclass(frozen=True)
+class Line:
+    """Drawn as the mean of each point's values, in a band of one standard deviation. `style` is Matplotlib's."""
+
+    label: str
+    points: Curve
+    colour: str
+    style: str = "-"
+
+
+@dataclass(frozen=True)
+class Panel:
+    """`options` are for Matplotlib's `Axes.set`."""
+
+    title: str
+    xlabel: str
+    ylabel: str
+    lines: Sequence[Line]
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """A figure of equal cells, `across` in a row and `count` in all."""
+
+    figure: Figure
+    count: int = 1
+    across: int = 1
+
+
+@dataclass(frozen=True)
 class Chart:
-    """A drawn figure, and what the page says about it.
-
-    `photographs` need more than a palette of colours. One that `judges` shows verdicts.
-    """
-
     name: str
     title: str
     caption: str
-    figure: Figure
-    arms: Sequence[Arm]
-    photographs: bool = False
-    judges: bool = False
+    sheet: Sheet
+    arms: Sequence[Arm] = ()
+    notes: Sequence[str] = ()
+    tiles: Sequence[bytes] = ()  # each cell as a PNG, once it is saved
 
 
 @contextmanager
 def house_style() -> Iterator[None]:
     """Draw and save inside this, so that nobody's matplotlibrc changes the report."""
-    _assigned.clear()
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         yield
 
 
-def colour(method: str) -> str:
-    """An arm that the papers lack gets the next spare one, and keeps it throughout a report."""
-    method = method.removeprefix("compare-")
-    return _COLOURS.get(method) or _assigned.setdefault(method, _SPARE[len(_assigned) % len(_SPARE)])
+def colour(arm: Arm) -> str:
+    return "black" if arm.info.plain else COLOURS[arm.order % len(COLOURS)]
 
 
-def fitted(text: str, width: int, lines: int = 2) -> str:
+def fitted(text: str, width: int, lines: int = 1) -> str:
     """A user's label, wrapped and cut to a figure's room. A character that the font lacks becomes its code point."""
     font = get_font(findfont("DejaVu Sans"))
     drawable = "".join(char if font.get_char_index(ord(char)) else f"[U+{ord(char):04X}]" for char in one_line(text))
     return "\n".join(textwrap.wrap(drawable, width, max_lines=lines, placeholder="…"))
 
 
-def panels(count: int, across: int = 3, size: tuple[float, float] = (3.3, 2.5)) -> tuple[Figure, list[Axes]]:
-    """`count` axes of about `size` inches each, in reading order. One or two get more room."""
-    across = min(across, count)
-    down = math.ceil(count / across)
-    width, height = (5.6, 3.3) if count == 1 else (4.4, 3.0) if count == 2 else size
-    figure = Figure((width * across, height * down + 0.4), DPI, layout="constrained")
-    return figure, [figure.add_subplot(down, across, index + 1) for index in range(count)]
+def cells(count: int, across: int, size: tuple[float, float], box: Sequence[float]) -> tuple[Sheet, list[Axes]]:
+    """Axes in reading order, each at `box` (left, bottom, width, height) in its cell. All are in inches."""
+    across, down = min(across, count), math.ceil(count / across)
+    figure = Figure((size[0] * across, size[1] * down), DPI)
+    corners = [(index % across * size[0], (down - 1 - index // across) * size[1], 0, 0) for index in range(count)]
+    places = np.add(corners, box) / np.tile(figure.get_size_inches(), 2)
+    return Sheet(figure, count, across), [figure.add_axes(tuple(place)) for place in places]
 
 
-def handfuls(arms: Sequence[Arm]) -> list[Sequence[Arm]]:
-    """The arms of each panel. A crowd is divided evenly, with plain training in every part."""
-    if len(arms) <= CROWD:
-        return [arms]
-    plain, rest = [arm for arm in arms if arm.info.plain], [arm for arm in arms if not arm.info.plain]
-    parts = np.array_split(np.arange(len(rest)), math.ceil(len(rest) / HANDFUL))
-    return [[*plain, *(rest[index] for index in part)] for part in parts]
+def plot(panels: Sequence[Panel]) -> Sheet:
+    drawn = [[line for line in panel.lines if line.points] for panel in panels]
+    named = [[line.label for line in lines if line.label] for lines in drawn]
+    columns = 1 if any(len(label) > 23 for labels in named for label in labels) else 2
+    foot = 0.55 + 0.16 * math.ceil(max(map(len, named)) / columns)
+    sheet, every = cells(len(panels), 2 if len(panels) == 4 else 3, (WIDTH, 2.2 + foot), (0.68, foot, 2.7, 1.8))
+    for axes, panel, lines in zip(every, panels, drawn, strict=True):
+        handles = {fitted(line.label, 50): _draw(axes, line) for line in lines}
+        whole = all(float(x).is_integer() for line in lines for x in line.points)
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=whole, steps=[1, 2, 5, 10], min_n_ticks=1))
+        axes.set(title=fitted(panel.title, 42, 2), xlabel=panel.xlabel, ylabel=panel.ylabel, **panel.options)
+        axes.minorticks_off()
+        axes.grid(color="#E8E8E8")
+        handles.pop("", None)
+        place = {"loc": "upper center", "bbox_to_anchor": (0.42, -0.22), "labelspacing": 0.3, "columnspacing": 1}
+        axes.legend(handles.values(), handles, ncols=columns, fontsize=8, **place)
+    return sheet
 
 
-def name_in_margin(axes: Axes, heights: Mapping[Arm, float]) -> None:
-    """To the right, evenly spaced in the order of their heights, each with a line to its own at the panel's edge."""
-    for rank, arm in enumerate(sorted(heights, key=heights.__getitem__)):
-        line = {"arrowstyle": "-", "relpos": (0, 0.5), "shrinkB": 0, "color": colour(arm.info.id), "linewidth": 0.9}
-        axes.annotate(
-            fitted(arm.label, 30, 1),
-            (1, heights[arm]),
-            (1.22, (rank + 0.5) / len(heights)),
-            axes.get_yaxis_transform(),
-            "axes fraction",
-            {**line, "patchA": None, "shrinkA": 3, "connectionstyle": "arc,angleA=180,armA=26"},
-            annotation_clip=False,
-            va="center",
-        )
+def _draw(axes: Axes, line: Line) -> Any:
+    x, mean = list(line.points), np.array([np.mean(values) for values in line.points.values()])
+    sd = np.array([np.std(values, ddof=1) if len(values) > 1 else 0 for values in line.points.values()])
+    if sd.any():
+        axes.fill_between(x, mean - sd, mean + sd, color=line.colour, alpha=0.15, linewidth=0)
+    return axes.plot(x, mean, line.style if len(x) > 1 else line.style.strip("-:") or "o", color=line.colour)[0]
 
 
-def band(axes: Axes, curve: Curve, tint: str, label: str, **line: Any) -> None:
-    """The mean over seeds, inside a band of one standard deviation."""
-    if not curve:
-        return
-    axes.plot(curve.x, curve.mean, color=tint, label=label, **{"marker": "o" if len(curve.x) == 1 else "", **line})
-    if curve.sd is not None:
-        axes.fill_between(curve.x, curve.mean - curve.sd, curve.mean + curve.sd, color=tint, alpha=0.15, linewidth=0)
-
-
-def over_epochs(axes: Axes, title: str, quantity: str) -> None:
-    axes.set(title=fitted(title, 42), xlabel="Epoch of the budget", ylabel=quantity)
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
-
-
-def legend(figure: Figure) -> None:
-    """One legend above all panels."""
-    entries = {
-        label: handle for axes in figure.axes for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
-    }
-    if entries:
-        room = int(figure.get_figwidth() / (0.55 + 0.062 * max(map(len, entries))))
-        rows = math.ceil(len(entries) / max(1, room))
-        figure.legend(entries.values(), entries, loc="outside upper center", ncols=math.ceil(len(entries) / rows))
-
-
-def bands_caption(seeds: int) -> str:
-    return "One seed." if seeds == 1 else f"Lines are means over {seeds} seeds, and bands one standard deviation."
-
-
-def save(chart: Chart, folder: Path, notes: Sequence[str]) -> None:
-    """As .png and .pdf, with `notes` along the foot, so that they travel with the figure."""
-    figure = chart.figure
-    if notes:
-        footer = "\n".join(textwrap.fill(note, int(figure.get_figwidth() * 19)) for note in notes)
-        figure.supxlabel(footer, fontsize=6.5, color=GREY)
-    canvas = FigureCanvasAgg(figure)
-    canvas.draw()  # type: ignore[no-untyped-call]
-    image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")  # type: ignore[no-untyped-call]
-    if not chart.photographs and len(set(chart.arms)) <= PALETTE_ARMS:
-        image = image.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
-    image.save(folder / f"{chart.name}.png")
-    figure.set_layout_engine(None)  # the first drawing settled the layout, which is half of a drawing's cost
-    figure.savefig(folder / f"{chart.name}.pdf", metadata={"CreationDate": None, "Creator": None, "Producer": None})
+def save(chart: Chart, folder: Path, notes: Sequence[str]) -> list[bytes]:
+    """As .png and .pdf, with `notes` along the foot so that they travel with it. Returns each cell as a PNG."""
+    sheet, figure = chart.sheet, chart.sheet.figure
+    width, height = figure.get_size_inches()
+    footer = [line for note in notes for line in textwrap.wrap(note, int(width * 18))]
+    figure.text(0.02, 0, "\n".join(footer), fontsize=6.5, color=GREY, va="top", in_layout=False)
+    area = Bbox([[0, -0.12 * len(footer)], [width, height]])
+    figure.savefig(folder / f"{chart.name}.png", bbox_inches=area, metadata={"Software": None})
+    figure.set_layout_engine("none")  # the first drawing settled it
+    blank = {"CreationDate": None, "Creator": None, "Producer": None}
+    figure.savefig(folder / f"{chart.name}.pdf", bbox_inches=area, metadata=blank)
+    across, down, tiles = DPI * width / sheet.across, DPI * height / math.ceil(sheet.count / sheet.across), []
+    with Image.open(folder / f"{chart.name}.png") as image:
+        for row, column in (divmod(index, sheet.across) for index in range(sheet.count)):
+            tile = image.crop((column * across, row * down, (column + 1) * across, (row + 1) * down))
+            tile.convert("RGB").save(buffer := io.BytesIO(), "png")
+            tiles.append(buffer.getvalue())
+    return tiles

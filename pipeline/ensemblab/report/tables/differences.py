@@ -1,108 +1,79 @@
-"""Paired differences: the study's conclusions on new images, and the verdicts on this test set."""
+"""Each difference with its interval and its verdict: as a table for each score, and as comparisons.csv."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
-from ensemblab.analysis.comparisons import Comparison, compare
+import pandas as pd
+
+from ensemblab.analysis.comparisons import Comparison
 from ensemblab.analysis.findings import Findings
-from ensemblab.analysis.statistics import BETTER, UNCLEAR, WORSE
-from ensemblab.report.notes import counted
-from ensemblab.report.tables.model import BLANK, METHOD, Column, Entry, Table, TableRow, number, signed, words
-from ensemblab.report.wording import SCORES, conclusion_words, joined, ruled_out, verdict_words
+from ensemblab.analysis.verdicts import BETTER, WORSE, Scale
+from ensemblab.report.notes import untested_classes, verdict_notes
+from ensemblab.report.tables.model import BLANK, Column, Entry, Row, Table, words
+from ensemblab.report.wording import cost, counted, joined, ruled_out, signed
 
-_PAIR = [METHOD, Column("Baseline", numeric=False), Column("Difference")]
-_ON_NEW = Column("On new images")
-_COLUMNS = [*_PAIR, *map(Column, ("95% interval", "p (Holm)", "Detectable")), Column("Verdict", numeric=False), _ON_NEW]
-_ONE_SEED = "One seed gives no interval and no verdict."
-
-
-def conclusion_table(findings: Findings) -> Table:
-    seeds, rows = len(findings.plan.seeds), []
-    for comparison in findings.scored:
-        text = conclusion_words(comparison)
-        if text == UNCLEAR:
-            text += f": {ruled_out([comparison], losses=False)}"
-        bold = comparison.conclusion in (BETTER, WORSE)
-        entries = [
-            *_pair(comparison, "+.2f"),
-            _new_entry(comparison, "+.2f"),
-            _p_entry(comparison, comparison.p_study, comparison.on_new.p if comparison.on_new else None),
-            Entry(text, {"": comparison.conclusion, "in words": text}, bold=bold),
-        ]
-        rows.append(TableRow(entries, comparison.arm.setting.label))
-    caption = (
-        f"Method minus baseline over {seeds} seeds. The interval is for new seeds on new images like these"
-        f"{_whole_groups(findings)}. p and the conclusion allow for the study's {counted(len(rows), 'comparison')}."
-    )
-    columns = [*_PAIR, Column("95% interval"), Column("p (study)"), Column("Conclusion", numeric=False)]
-    title = f"Conclusions: {SCORES[findings.plan.score]} on new images (points)"
-    return Table("conclusions", title, caption if seeds > 1 else _ONE_SEED, columns, rows, judges=True)
+_JUDGED = ("difference", "low", "high", "verdict", "seeds")
+COLUMNS = ["dataset", "model", "arm", "baseline", *_JUDGED, *(f"nll_{name}" for name in _JUDGED)]
+COLUMNS += ["score", "epochs_ratio", "untested_classes"]
 
 
-def difference_tables(findings: Findings) -> Iterator[Table]:
-    if findings.plan.score == "balanced_accuracy":
-        yield difference_table(findings, "differences_balanced", "balanced test accuracy (points)", findings.scored, 2)
-    yield difference_table(findings, "differences", "test accuracy (points)", findings.comparisons, 2)
-    losses = compare(findings.arms, "nll", findings.groups)
-    yield difference_table(findings, "differences_nll", "test NLL (nats)", losses, 3, "Lower is better. ")
+def comparisons_frame(findings: Findings) -> pd.DataFrame:
+    rows = []
+    for c, nll in zip(findings.comparisons, findings.nll_comparisons, strict=True):
+        row: list[object] = [c.arm.setting.dataset, c.arm.setting.model, c.arm.key, c.baseline.key]
+        for each in (c.difference, nll.difference):
+            row += [each.mean, *(each.interval or (None, None)), each.verdict, each.seeds]
+        rows.append([*row, c.score, c.arm.ratio("epochs", c.baseline), "; ".join(untested_classes(c.arm))])
+    return pd.DataFrame(rows, columns=COLUMNS)
 
 
-def difference_table(
-    findings: Findings, name: str, what: str, comparisons: Sequence[Comparison], digits: int, preface: str = ""
-) -> Table:
-    seeds = len(findings.plan.seeds)
-    caption = (
-        f"{preface}Method minus baseline over {seeds} seeds. The last column is the 95% interval on new images"
-        f"{_whole_groups(findings)}. The rest is for new seeds on this same test set, with p and the verdict "
-        "corrected within one data set and model. Detectable is the least true difference found four times in five."
-    )
-    rows = [_row(comparison, digits) for comparison in comparisons]
-    title = f"Paired differences in {what}"
-    return Table(name, title, caption if seeds > 1 else _ONE_SEED, _COLUMNS, rows, judges=True)
+def difference_table(findings: Findings, name: str, what: str, comparisons: Sequence[Comparison]) -> Table:
+    titles = ("Method", "Baseline", "Difference", "95% interval", "Verdict", "Cost")
+    entries = [entries_of(comparison) for comparison in comparisons]
+    kept = [index for index in range(len(titles)) if any(row[index] is not BLANK for row in entries)]
+    columns = [Column(titles[index], numeric=index in (2, 3)) for index in kept]
+    rows = [Row([row[i] for i in kept], c.arm.setting.label) for c, row in zip(comparisons, entries, strict=True)]
+    arms = list(dict.fromkeys(arm for c in comparisons for arm in (c.arm, c.baseline)))
+    caption, notes = how_to_read(findings, comparisons), list(verdict_notes(findings))
+    return Table(name, f"Differences in {what}", caption, columns, rows, arms, notes)
 
 
-def interval_entry(comparison: Comparison, form: str) -> Entry:
-    return _bounds(comparison, comparison.difference.low, comparison.difference.high, form)
-
-
-def _new_entry(comparison: Comparison, form: str) -> Entry:
-    return _bounds(comparison, comparison.on_new.low, comparison.on_new.high, form) if comparison.on_new else BLANK
-
-
-def _bounds(comparison: Comparison, low: float | None, high: float | None, form: str) -> Entry:
-    if low is None or high is None:
-        return BLANK
-    text = f"[{signed(low, form)}, {signed(high, form)}]"
-    return Entry(text, {"low": low, "high": high}, (comparison.arm, comparison.baseline))
-
-
-def _whole_groups(findings: Findings) -> str:
-    labels = {arm.setting.dataset: arm.setting.dataset_label for arm in findings.every_arm}
-    counts = [f"{labels[name]} has {len(set(groups.tolist())):,}" for name, groups in findings.groups.items()]
-    return f", drawn in whole groups ({joined(counts)})" if counts else ""
-
-
-def _pair(comparison: Comparison, form: str) -> list[Entry]:
-    difference, arms = comparison.difference, (comparison.arm, comparison.baseline)
-    mean = Entry(signed(difference.mean, form), {"": difference.mean, "n": difference.n}, arms)
-    return [*(words(arm.label, arm) for arm in arms), mean]
-
-
-def _p_entry(comparison: Comparison, corrected: float | None, alone: float | None) -> Entry:
-    if corrected is None:
-        return BLANK
-    text = "< 0.001" if corrected < 0.001 else f"{corrected:.3f}"
-    return Entry(text, {"": corrected, "before correction": alone}, (comparison.arm, comparison.baseline))
-
-
-def _row(comparison: Comparison, digits: int) -> TableRow:
-    difference, form = comparison.difference, f"+.{digits}f"
-    text = verdict_words(difference)
-    entries = [
-        *_pair(comparison, form),
-        interval_entry(comparison, form),
-        _p_entry(comparison, difference.p_holm, difference.p),
-        number(difference.detectable, f".{digits}f", comparison.arm, comparison.baseline),
-        Entry(text, {"": difference.verdict, "in words": text}, bold=difference.verdict in (BETTER, WORSE)),
-        _new_entry(comparison, form),
+def entries_of(comparison: Comparison) -> list[Entry]:
+    arm, baseline, difference, score = comparison.arm, comparison.baseline, comparison.difference, comparison.score
+    digits, interval = 2 if Scale.of(score).point == 1 else 3, BLANK
+    basis = [
+        f"{signed(own.value(score) - base.value(score), f'+.{digits}f')} is {own.value(score):.{digits}f} in "
+        f"{own.folders}, minus {base.value(score):.{digits}f} in {base.folders}"
+        for own, base in comparison.pairs
     ]
-    return TableRow(entries, comparison.arm.setting.label)
+    runs = list(dict.fromkeys(result.run for pair in comparison.pairs for result in pair))
+    mean = Entry(signed(difference.mean, f"+.{digits}f"), {"": difference.mean, "n": difference.seeds}, basis, runs)
+    if bounds := difference.interval:
+        text = " to ".join(signed(bound, f"+.{digits}f") for bound in bounds)
+        interval = Entry(text, {"low": bounds[0], "high": bounds[1]})
+    remark, dearer = ruled_out(comparison), cost(arm, baseline)
+    verdict = Entry(difference.verdict + f": {remark}" * bool(remark), {"": difference.verdict, "remark": remark})
+    verdict = replace(verdict, bold=difference.verdict in (BETTER, WORSE))
+    return [words(arm.label), words(baseline.label), mean, interval, verdict, words(dearer) if dearer else BLANK]
+
+
+def how_to_read(findings: Findings, comparisons: Sequence[Comparison]) -> str:
+    if not any(c.difference.interval for c in comparisons):
+        return "Method minus baseline. There is no interval, so any of these differences may be noise."
+    plan, scale = findings.plan, Scale.of(comparisons[0].score)
+    seeds = joined((str(count) for count in sorted(c.difference.seeds for c in comparisons)), "or")
+    labels = {c.arm.setting.dataset: c.arm.setting.dataset_label for c in comparisons}
+    groups = [
+        f"{labels[n]} has {len({*a.test_groups}):,}"
+        for n, a in findings.abouts.items()
+        if n in labels and a.test_groups
+    ]
+    return (
+        f"Method minus baseline, over {seeds} seeds{', so lower is better' * (scale.sign < 0)}. The 95% interval is "
+        f"for new seeds on new images like these{f', drawn in whole groups ({joined(groups)})' if groups else ''}. "
+        + "Seeds were added, as planned, where the first look was undecided, and the intervals allow for that. "
+        * plan.second_look
+        + f"“Better” and “worse” allow for making {counted(len(comparisons), 'comparison')}. “Leans” means that the "
+        "interval excludes zero, but not by enough for that. "
+        f"“Equivalent” means within ±{plan.margin * scale.point:g}."
+    )

@@ -1,11 +1,12 @@
-"""A table, apart from any format, and the entries and layouts that tables have in common."""
+"""A table, apart from any format, and how one is made from a description of its columns."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
+from typing import Literal
 
-from ensemblab.analysis.arms import Arm, by_setting, grouped, off_budget
-from ensemblab.analysis.statistics import Spread
+from ensemblab.analysis.arms import Arm, Spread, by_setting, grouped
+from ensemblab.report.wording import signed
 
 Value = float | str | None
 
@@ -14,52 +15,50 @@ Value = float | str | None
 class Entry:
     """A cell. People read `text`; the CSV has `values` at full precision, each under its column's title and its key.
 
-    `arms` are the ones that it was computed from. `rank` is the number shown, if the entry competes for bold.
+    `basis` has a line for each of the `runs` behind it. `rank` is the number shown, if the entry competes for bold.
     """
 
     text: str
     values: Mapping[str, Value] = field(default_factory=dict)
-    arms: tuple[Arm, ...] = ()
+    basis: Sequence[str] = ()
+    runs: Sequence[str] = ()
     rank: float | None = None
     bold: bool = False
+
+
+BLANK = Entry("–")
 
 
 @dataclass(frozen=True)
 class Column:
     title: str
+    entry: Callable[[Arm], Entry] = lambda _: BLANK
     group: str = ""
     numeric: bool = True
 
+    @property
+    def full_title(self) -> str:
+        return f"{self.group} / {self.title}" if self.group else self.title
+
 
 @dataclass(frozen=True)
-class TableRow:
+class Row:
     entries: Sequence[Entry]
     section: str = ""
 
 
-Row = TableRow  # its name in earlier releases
-
-
 @dataclass(frozen=True)
 class Table:
-    """`sections` is what the rows' sections are, as a CSV heading.
-
-    A `timed` table depends on the hardware, and one that `judges` has verdicts in it.
-    """
+    """`sections` is what the rows' sections are, as a CSV heading."""
 
     name: str
     title: str
     caption: str
     columns: Sequence[Column]
-    rows: Sequence[TableRow]
-    sections: str = "Setting"
-    timed: bool = False
+    rows: Sequence[Row]
+    arms: Sequence[Arm] = ()
     notes: Sequence[str] = ()
-    judges: bool = False
-
-    @property
-    def arms(self) -> list[Arm]:
-        return list(dict.fromkeys(arm for row in self.rows for entry in row.entries for arm in entry.arms))
+    sections: str = "Setting"
 
     @property
     def spans(self) -> list[tuple[str, int]]:
@@ -67,103 +66,80 @@ class Table:
         spans = [(group, len(list(run))) for group, run in groupby(column.group for column in self.columns)]
         return spans if any(group for group, _ in spans) else []
 
-
-METHOD = Column("Method", numeric=False)
-BLANK = Entry("–")
-
-
-def words(text: str, *arms: Arm) -> Entry:
-    return Entry(text, {"": text}, arms)
+    @property
+    def blocks(self) -> list[tuple[str, list[Row]]]:
+        return [(section, list(rows)) for section, rows in groupby(self.rows, lambda row: row.section)]
 
 
-def number(value: float | None, form: str, *arms: Arm) -> Entry:
-    return BLANK if value is None else Entry(signed(value, form), {"": value}, arms)
+def words(text: str) -> Entry:
+    return Entry(text, {"": text})
 
 
-def signed(value: float, form: str) -> str:
-    """With a true minus sign."""
-    return format(value, form).replace("-", "−")
+def number(value: float | None, form: str) -> Entry:
+    return BLANK if value is None else Entry(signed(value, form), {"": value})
 
 
-def spread_entry(spread: Spread, digits: int, *arms: Arm) -> Entry:
-    text = f"{spread.mean:,.{digits}f}" + ("" if spread.sd is None else f" ± {spread.sd:,.{digits}f}")
-    return Entry(text, {"": spread.mean, "sd": spread.sd, "n": spread.n}, arms)
+def spread_entry(spread: Spread, digits: int, deviation: bool = True) -> Entry:
+    text = f"{spread.mean:,.{digits}f}" + (f" ± {spread.sd:,.{digits}f}" if deviation and spread.sd is not None else "")
+    return Entry(text, {"": spread.mean, "sd": spread.sd, "n": spread.n})
 
 
-def metric_entry(arm: Arm, metric: str, digits: int, best: int = 0) -> Entry:
-    """`best` is 1 if the highest is best, and -1 if the lowest. The deep ensemble costs more, and never competes."""
-    if arm.diverged:
-        return Entry("diverged", {"status": "diverged"}, (arm,))
-    if not arm.has(metric):
-        return BLANK
-    spread = arm.spread(metric)
-    rank = best * round(spread.mean, digits) if best and arm.per_seed else None
-    return replace(spread_entry(spread, digits, arm), rank=rank)
+def measure(metric: str, title: str, digits: int, best: int = 0, group: str = "", deviation: bool = True) -> Column:
+    """A metric's mean over seeds. `best` is 1 if the highest is best, and -1 if the lowest.
 
-
-def embolden(rows: Sequence[TableRow]) -> list[TableRow]:
-    """Bold the best entries of each column, where there is a contest. Those that read alike tie.
-
-    An arm with more epochs than plain training does not compete.
+    An arm with more epochs than plain training does not compete for bold.
     """
-    arms = list(dict.fromkeys(arm for row in rows for entry in row.entries for arm in entry.arms))
-    dearer = {arm for arm, plain in off_budget(arms) if arm.results[0].epochs > plain.results[0].epochs}
-    rows = [
-        replace(row, entries=[replace(e, rank=None) if dearer.intersection(e.arms) else e for e in row.entries])
-        for row in rows
-    ]
-    columns = zip(*(row.entries for row in rows), strict=True)
-    ranks = [[entry.rank for entry in column if entry.rank is not None] for column in columns]
-    return [
-        replace(
-            row,
-            entries=[replace(e, bold=len(r) > 1 and e.rank == max(r)) for e, r in zip(row.entries, ranks, strict=True)],
+
+    def entry(arm: Arm) -> Entry:
+        if not arm.has(metric):
+            return Entry("diverged", {"status": "diverged"}) if arm.diverged and best else BLANK
+        spread, competes = arm.spread(metric), best and (arm.ratio("epochs", arm.plain) or 1) <= 1
+        basis = [f"{result.value(metric):,.{digits}f} in {result.folders}" for result in arm.results]
+        rank = best * round(spread.mean, digits) if competes else None
+        return replace(
+            spread_entry(spread, digits, deviation), basis=basis, runs=[r.run for r in arm.results], rank=rank
         )
-        for row in rows
-    ]
+
+    return Column(title, entry, group)
 
 
-def arm_rows(arms: Iterable[Arm]) -> list[list[Arm]]:
-    """The arms of each row, across settings: methods in the plan's order, then their variants."""
-    rows = grouped(arms, lambda arm: arm.key).values()
-    return sorted(rows, key=lambda row: (bool(row[0].variant), row[0].order))
+def arm_table(
+    name: str,
+    title: str,
+    caption: str,
+    arms: Sequence[Arm],
+    columns: Sequence[Column],
+    across: Literal["columns", "datasets", "settings"] = "columns",
+) -> Table:
+    """Methods down. Columns and rows that would hold only dashes are left out.
 
-
-def grid(arms: Sequence[Arm], entry: Callable[[Arm], Entry]) -> tuple[list[Column], list[TableRow]]:
-    """The layout of the INE paper's Table 3: methods down, and models within data sets across."""
-    settings = list(by_setting(arms))
-    rows = []
-    for row in arm_rows(arms):
-        found = {arm.setting: entry(arm) for arm in row}
-        entries = [words(row[0].label), *(found.get(setting, BLANK) for setting in settings)]
-        rows.append(TableRow(entries, "Variants" if row[0].variant else ""))
-    return [METHOD, *(Column(setting.model_label, setting.dataset_label) for setting in settings)], embolden(rows)
-
-
-def blocks(arms: Sequence[Arm], entries: Sequence[Callable[[Arm], Entry]]) -> list[TableRow]:
-    """The layout of the INE paper's Table 5: a block of methods for each model, and data sets across."""
-    datasets = list(dict.fromkeys(arm.setting.dataset for arm in arms))
-    rows = []
-    for of_model in grouped(arms, lambda arm: arm.setting.model).values():
-        block = []
-        for row in arm_rows(of_model):
-            found = {arm.setting.dataset: arm for arm in row}
-            across = [entry(found[name]) if name in found else BLANK for name in datasets for entry in entries]
-            block.append(TableRow([words(row[0].label), *across], row[0].setting.model_label))
-        rows += embolden(block)
-    return rows
-
-
-def listing(arms: Iterable[Arm], entries: Callable[[Arm], Sequence[Entry]]) -> list[TableRow]:
-    """A block of methods for each setting, and metrics across."""
-    return [
-        row
-        for setting, found in by_setting(arms).items()
-        for row in embolden([TableRow([words(arm.label), *entries(arm)], setting.label) for [arm] in arm_rows(found)])
-    ]
-
-
-def over_seeds(seeds: int) -> str:
-    if seeds == 1:
-        return "One seed, so no deviation is known."
-    return f"Mean ± sample standard deviation over n = {seeds} seeds."
+    Each setting is a block of rows, unless `datasets` go across (the INE paper's Table 5) or `settings` (its Table 3).
+    """
+    headings: dict[object, Column] = {}
+    cells: dict[Arm, dict[object, Entry]] = {arm: {} for arm in arms}
+    for setting, found in by_setting(arms).items():
+        for index, column in enumerate(columns):
+            entries = {arm: entry for arm in found if (entry := column.entry(arm)) is not BLANK}
+            ranks = [entry.rank for entry in entries.values() if entry.rank is not None]
+            key, heading = {
+                "columns": (index, column),
+                "datasets": ((setting.dataset, index), replace(column, group=setting.dataset_label)),
+                "settings": (setting, Column(setting.model_label, group=setting.dataset_label)),
+            }[across]
+            for arm, entry in entries.items():
+                headings[key] = heading
+                cells[arm][key] = replace(entry, bold=len(ranks) > 1 and entry.rank == max(ranks))
+    keys = [index for index in range(len(columns)) if index in headings] if across == "columns" else list(headings)
+    shown, rows = [arm for arm in arms if cells[arm]], []
+    blocks = grouped(shown, lambda arm: {"columns": arm.setting, "datasets": arm.setting.model}.get(across))
+    for block in blocks.values():
+        for row in grouped(sorted(block, key=lambda arm: (bool(arm.variant), arm.order)), lambda arm: arm.key).values():
+            known, setting = {key: entry for arm in row for key, entry in cells[arm].items()}, row[0].setting
+            section = {"columns": setting.label, "datasets": setting.model_label}.get(across)
+            label = words(max((arm.label for arm in row), key=len))
+            rows.append(
+                Row([label, *(known.get(k, BLANK) for k in keys)], section or "Variants" * bool(row[0].variant))
+            )
+    sections = {"columns": "Setting", "datasets": "Model", "settings": "Section"}[across]
+    heads = [Column("Method", numeric=False), *map(headings.__getitem__, keys)]
+    return Table(name, title, caption.strip(), heads, rows, shown, (), sections)
