@@ -6,14 +6,16 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from mlflow import MlflowClient
+from PIL import Image
 from safetensors.numpy import load_file
 
 from ensemblab.config.plan import write_plan
 from ensemblab.runs.folder import read_run, write_run
+from ensemblab.runs.points import RankedPoint, write_points
 from ensemblab.study import Study
-from ensemblab.tracking.database import create_database
-from ensemblab.tracking.points import RankedPoint
-from ensemblab.tracking.sweeps import SweepMirror
+from ensemblab.tracking.store import local_address, open_store
+from ensemblab.tracking.sync import sync
 from synthetic import finished_study, params, results_frame
 
 INE = "toy/cnn/ine-plain/seed1"
@@ -22,7 +24,7 @@ INE = "toy/cnn/ine-plain/seed1"
 @functools.cache
 def empty_database():
     with tempfile.TemporaryDirectory() as folder:
-        create_database(Path(folder, "mlflow.db"))
+        MlflowClient(local_address(Path(folder)))
         return Path(folder, "mlflow.db").read_bytes()
 
 
@@ -60,12 +62,12 @@ def sketch_report(study, plan, words):
 
 
 def sweep(study, scratch, ranks, name="ine.heads", key="ine.heads", **options):
-    """`ranks` maps numbers of heads to their places."""
-    mirror, members = SweepMirror(study, name), []
+    """`ranks` maps numbers of heads to their ranks."""
+    store, members = open_store(study), []
     for heads, rank in ranks.items():
         experiment = f"heads-{heads}-abcd"
         point, plan = made_up(scratch / experiment, heads, experiment, **options)
-        mirror.add(Study(point.root, study.home), experiment)
+        sync(Study(point.root, study.home), store, experiment, fetch=False)
         uids = [read_run(point.run(job.name)).record.uid for job in plan.jobs]
         members.append(
             RankedPoint(experiment, f"{key}={heads}", {key: str(heads)}, {"val_accuracy": 90 - rank}, rank, uids, False)
@@ -74,7 +76,9 @@ def sweep(study, scratch, ranks, name="ine.heads", key="ine.heads", **options):
     table = study.reports / "sweeps" / name / "table.md"
     table.parent.mkdir(parents=True, exist_ok=True)
     table.write_text(str(ranks))
-    mirror.group(members, [table])
+    Image.new("RGB", (40, 30)).save(table.with_name("plot.png"))
+    write_points(table.parent, members)
+    sync(study, store, fetch=False)
 
 
 def by_name(store):
@@ -85,5 +89,4 @@ def by_name(store):
 
 
 def artifact(store, run, path):
-    with tempfile.TemporaryDirectory() as folder:
-        return Path(store.client.download_artifacts(run.info.run_id, path, folder)).read_text(encoding="utf-8")
+    return (store.artifacts / run.info.run_id / "artifacts" / path).read_text(encoding="utf-8")

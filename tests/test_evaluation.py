@@ -34,7 +34,7 @@ from ensemblab.schedule.placement import Resources
 from ensemblab.sources.prepare import SAMPLE
 from ensemblab.studies.scaffold import presets
 from ensemblab.study import Study
-from ensemblab.tracking.reports import TEXT, metric_name
+from ensemblab.tracking.mirror import TEXT, metric_name
 from ensemblab.tracking.store import open_store
 from ensemblab.tracking.sync import sync
 from jobs import prepared, train_all

@@ -1,172 +1,214 @@
+"""What reaches MLflow from run folders and from running jobs, and what a failing server costs."""
+
 import csv
 import json
-import os
-import signal
 import socket
-import sqlite3
+import socketserver
 import subprocess
 import sys
+import threading
 import time
-from contextlib import closing
+from contextlib import contextmanager, suppress
 
-import psutil
 import pytest
 
-from ensemblab.errors import without_credentials
-from ensemblab.report.build import build_report
-from ensemblab.runs.folder import read_run
-from ensemblab.runs.live import live_files, read_live
-from ensemblab.study import Study
-from ensemblab.tracking.dashboard import serving
+from ensemblab.cli import tracking as cli
+from ensemblab.errors import UserError, without_credentials
+from ensemblab.runs.folder import read_run, write_run
+from ensemblab.runs.live import live_file, live_files, owner_lock, publish
+from ensemblab.runs.record import Progress
+from ensemblab.tracking.mirror import TEXT, curve_name, metric_name
 from ensemblab.tracking.store import open_store
-from ensemblab.tracking.sync import metric_name, sync
-from jobs import job_of, prepared
-from studies import edit_params, environment, run
+from ensemblab.tracking.sync import sync, sync_live
+from mirrored import INE, by_name, made_up, with_store
+from studies import environment
+
+SGD = "toy/cnn/sgd/seed1"
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.1)
-    return value
+@pytest.fixture
+def study(tmp_path):
+    return with_store(made_up(tmp_path / "study", seeds=[1], skip=["fge", "swa"])[0])
 
 
-def start_stage(study, job, **variables):
-    command = [sys.executable, "-m", "stages.train", job.name]
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen(command, cwd=study.root, env=environment(**variables), **options)
-
-
-def curve(store, found, key):
-    return sorted((point.step, point.value) for point in store.client.get_metric_history(found.info.run_id, key))
+def curve(store, run, key):
+    return sorted((point.step, point.value) for point in store.client.get_metric_history(run.info.run_id, key))
 
 
 def assert_mirrored(store, folder):
     stored = read_run(folder)
-    found, history = store.find(stored.record.uid), stored.history()
-    assert (found.info.status, found.info.run_name) == ("FINISHED", stored.record.job.name)
+    run, history = store.find(stored.record.uid), stored.history()
+    assert (run.info.status, run.info.run_name) == ("FINISHED", stored.record.job.name)
     for key in {key for row in history for key in row} - {"epoch"}:
-        assert curve(store, found, key) == [(row["epoch"], row[key]) for row in history if key in row], key
-    return found
+        assert curve(store, run, curve_name(key)) == [(row["epoch"], row[key]) for row in history if key in row], key
+    return run
 
 
-def long_job(study):
-    edit_params(study, models__cnn__epochs=600)
-    return job_of(prepared(study), "sgd")
+def unfinished(study, name, epochs):
+    run = read_run(study.run(name))
+    return Progress(
+        record=run.record.model_copy(update={"status": "running", "outcome": None}), history=run.history()[:epochs]
+    )
 
 
-def sole_run(store):
-    return next(iter(store.client.search_runs([store.experiment_id], "metrics.train_loss >= 0")), None)
-
-
-def test_sync_rebuilds_every_run_curve_and_number_and_a_second_adds_nothing(copied):
-    study, plan = copied
-    build_report(study, plan)
-    assert "updates" in run(study, "ensemblab", "sync").stdout
-    store = open_store(study)
+def test_sync_logs_every_run_curve_and_number_and_a_second_writes_nothing(tmp_path):
+    study, plan = made_up(tmp_path, seeds=[1])
+    (study.reports / "comparisons.csv").write_text("dataset\n")
+    sync(study, store := open_store(with_store(study)))
     for job in plan.jobs:
-        found = assert_mirrored(store, study.run(job.name))
-        assert [found.data.tags[key] for key in ("method", "dataset", "model", "seed")] == [
-            job.method,
-            "toy",
-            job.model,
-            "1",
-        ]
-        assert found.data.params["recipe.lr"] == str(job.recipe.lr)
-        assert len(found.data.tags["git_commit"]) == 40
+        data = assert_mirrored(store, study.run(job.name)).data
+        assert [data.tags[key] for key in ("method", "dataset", "model", "seed")] == [job.method, "toy", "cnn", "1"]
+        assert data.params["recipe.lr"] == str(job.recipe.lr)
         if job.teacher:
-            assert store.client.get_run(found.data.tags["teacher_run_id"]).info.run_name == job.teacher.run
+            assert store.client.get_run(data.tags["teacher_run_id"]).info.run_name == job.teacher.run
     with (study.reports / "runs.csv").open() as file:
         rows = list(csv.DictReader(file))
     assert "ine_plus_plus" in [row["method"] for row in rows]
     for row in rows:
-        numbers = [key for key in list(row)[list(row).index("accuracy") : list(row).index("precision")] if row[key]]
-        logged = store.find(row["uid"]).data.metrics
-        assert {key: logged[metric_name(key)] for key in numbers} == {key: float(row[key]) for key in numbers}
-    (report,) = store.client.search_runs([store.experiment_id], "tags.method = 'report'")
-    summary = json.loads((study.reports / "summary.json").read_text())
-    assert report.data.metrics["toy/cnn/ine/accuracy"] == summary["toy"]["cnn"]["ine"]["accuracy"]
-    assert "tables/accuracy.tex" in [file.path for file in store.client.list_artifacts(report.info.run_id, "tables")]
-
-    def dump():
-        with closing(sqlite3.connect(study.home / "mlflow.db")) as database:
-            return list(database.iterdump())
-
-    before = dump()
+        data, numbers = store.find(row["uid"]).data, {key: float(row[key]) for key in row.keys() - TEXT if row[key]}
+        assert {key: data.metrics[metric_name(key)] for key in numbers} == numbers
+        assert (data.metrics["test_accuracy"], data.metrics["total_epochs"]) == (numbers["accuracy"], numbers["epochs"])
+        assert data.tags["arm"] == row["arm"]
+    report = by_name(store)["report"]
+    assert report.data.metrics == {"toy/accuracy": 80}
+    files = {file.path for file in store.client.list_artifacts(report.info.run_id)}
+    assert files == {"index.html", "runs.csv", "comparisons.csv", "summary.json", "tables"}
+    before = (study.home / "mlflow.db").read_bytes()
     assert sync(study, store) == 0
-    assert dump() == before
+    assert (study.home / "mlflow.db").read_bytes() == before
 
 
-def test_a_run_appears_live_is_marked_when_killed_and_continues_with_no_step_twice(copied):
-    study, _ = copied
-    job, store = long_job(study), open_store(study)
-    with start_stage(study, job) as stage:
-        wait_for(lambda: live_files(study) and read_live(live_files(study)[0]).history)
-        stage.send_signal(signal.SIGSTOP)  # so that it cannot finish before the mirror is up
-        assert wait_for(lambda: sole_run(store)).info.status == "RUNNING"
-        stage.kill()
-    wait_for(lambda: sole_run(store).info.status == "KILLED")
-    killed = sole_run(store)
-    assert "resuming" in run(study, "python", "-m", "stages.train", job.name).stdout
-    wait_for(lambda: not live_files(study))
-    assert assert_mirrored(store, study.run(job.name)).info.run_id == killed.info.run_id
-    assert len(store.client.search_runs([store.experiment_id])) == 1
+def test_names_and_values_that_mlflow_refuses_or_would_confuse_are_all_logged(study):
+    names = ["acc@2", "acc+2", "acc=2", "acc_2", "acc_at_2", "f(a,b)", "a//b", "a/", "/a", "..", ".", "é 准"]
+    names += ["x" * 300 + "a", "x" * 300 + "b", "test_accuracy", "test_accuracy_by_epoch", "total_epochs"]
+    run = read_run(study.run(SGD))
+    history = [row | {name: float(index) for index, name in enumerate(names)} for row in run.history()]
+    settings = {"top@k": 2, "top+k": 3, "long": "y" * 7000, "nul": "a\0b"}
+    outcome = run.outcome.model_copy(update={"metrics": run.outcome.metrics | {"val_acc@2": 7.0}})
+    changes = {"job": run.record.job.model_copy(update={"settings": settings}), "outcome": outcome}
+    write_run(run.folder, run.record.model_copy(update=changes), history, {}, {})
+    sync(study, store := open_store(study))
+    data = assert_mirrored(store, run.folder).data
+    assert [data.metrics[curve_name(name)] for name in names] == list(range(len(names)))
+    assert curve_name("acc@2").startswith("acc_at_2_")
+    assert [curve_name(name) for name in ("acc_2", "é 准")] == ["acc_2", "é 准"]
+    assert (data.metrics["test_accuracy"], data.metrics["total_epochs"]) == (run.outcome.metrics["test_accuracy"], 10)
+    assert [value for key, value in data.metrics.items() if key.startswith("val_acc_at_2")] == [7]
+    logged = sorted(value for key, value in data.params.items() if key.startswith("settings"))
+    assert logged == ["2", "3", r"a\x00b", "y" * 6000]
+    assert sync(study, store) == 0
 
 
-def test_a_diverged_run_is_marked_failed(copied):
-    study, _ = copied
-    edit_params(study, models__cnn__lr=1e6, models__cnn__weight_decay=1e6)
+def test_a_job_appears_live_is_marked_when_killed_and_continues_with_no_step_twice(study):
+    store, stored = open_store(study), read_run(study.run(SGD))
+    for epochs in (3, 5):
+        with owner_lock(live_file(study, stored.record.uid)):
+            publish(study, unfinished(study, SGD, epochs))
+            sync_live(study, store)
+            run = by_name(store)[SGD]
+            assert (run.info.status, len(curve(store, run, "train_loss"))) == ("RUNNING", epochs)
+        sync_live(study, store)
+        assert (by_name(store)[SGD].info.status, live_files(study)) == ("KILLED", [])
+    publish(study, Progress(record=stored.record, history=stored.history()))
+    sync_live(study, store)
+    assert assert_mirrored(store, stored.folder).info.run_id == run.info.run_id
+    assert len(store.runs()) == 1
+
+
+def test_a_diverged_job_is_marked_failed_and_curves_of_test_images_say_so(study):
+    record = read_run(study.run(SGD)).record.model_copy(update={"status": "diverged", "heldout": "test"})
+    publish(study, Progress(record=record))
+    sync_live(study, store := open_store(study))
+    run = by_name(store)[SGD]
+    assert (run.info.status, run.data.tags["diverged"]) == ("FAILED", "true")
+    assert "The curves are of test images" in run.data.tags["mlflow.note.content"]
+
+
+STAGE = """
+import json, os, sys
+from ensemblab.runs.live import live_file, owner_lock, publish
+from ensemblab.runs.record import Progress
+from ensemblab.study import Study
+from ensemblab.tracking import follower
+study = Study.here()
+follower.AFTER_TRAINING, follower.FOR_SYNC = map(float, sys.argv[2:])
+with follower.following(study):
+    publish(study, Progress.model_validate_json(sys.argv[1]))
+print(json.dumps(os.listdir(study.state / "mirror")))
+follower.sync_quietly(study)
+assert "mlflow" not in sys.modules
+"""
+
+
+def command(study, stages=1, patience=(300, 300), **variables):
+    """Stands in for DVC: one process that runs stages, each of which leaves a killed job and then asks for a sync."""
+    stage = [sys.executable, "-c", STAGE, unfinished(study, INE, 1).model_dump_json(), *map(str, patience)]
+    program = f"import os, subprocess\nfor _ in range({stages}): subprocess.run({stage!r}, env=os.environ | {{'DVC_STAGE': 'x'}}, check=True)"
+    variables = environment(ENSEMBLAB_MIRROR="on", **variables)
+    return subprocess.run(
+        [sys.executable, "-c", program], cwd=study.root, env=variables, capture_output=True, text=True
+    )
+
+
+def wait_until_the_mirror_has_ended(study):
+    deadline = time.monotonic() + 300
+    while list((study.state / "mirror").iterdir()):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def test_one_process_serves_all_the_stages_of_a_command_and_ends_with_it(study):
+    done = command(study, stages=2)
+    assert (done.returncode, done.stderr) == (0, "")
+    first, second = map(json.loads, done.stdout.splitlines())
+    assert (len(first), first) == (1, second)
     store = open_store(study)
-    done = run(study, "python", "-m", "stages.train", job_of(prepared(study), "sgd").name, check=False)
-    assert (done.returncode, "recorded as diverged. Lower models.cnn.lr." in done.stdout) == (0, True)
-    wait_for(lambda: not live_files(study))
-    assert [found.info.status for found in store.client.search_runs([store.experiment_id])] == ["FAILED"]
+    assert_mirrored(store, study.run(INE))
+    assert by_name(store)["report"].data.tags["role"] == "current"
+    wait_until_the_mirror_has_ended(study)
 
 
-@pytest.mark.parametrize("fault", ["stopped", "hung"])
-def test_a_server_that_fails_mid_run_costs_one_warning_and_sync_fills_the_gap(copied, tmp_path, monkeypatch, fault):
-    study, _ = copied
-    job, backend = long_job(study), Study.at(tmp_path / "server")
-    open_store(backend)
+@contextmanager
+def failing_server(fault):
+    class Trickle(socketserver.BaseRequestHandler):
+        def handle(self):
+            with suppress(OSError):
+                self.request.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 999999\r\n\r\n")
+                while fault == "trickles" and not over.wait(0.2):
+                    self.request.sendall(b" ")
 
-    def point_at(address):
-        monkeypatch.setenv("MLFLOW_TRACKING_URI", address.replace("://", "://ada:hunter2@"))
-        return open_store(study)
+    over = threading.Event()
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Trickle) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://ada:hunter2@127.0.0.1:{server.server_address[1]}"
+        finally:
+            over.set()
+            server.shutdown()
 
-    with serving(backend, "127.0.0.1", 0) as (address, server):
-        store = point_at(address)
-        workers = psutil.Process(server.pid).children(recursive=True)
-        with start_stage(study, job) as stage:
-            wait_for(lambda: live_files(study) and read_live(live_files(study)[0]).history)
-            stage.send_signal(signal.SIGSTOP)
-            wait_for(lambda: sole_run(store))
-            for worker in workers:
-                worker.send_signal(signal.SIGKILL if fault == "stopped" else signal.SIGSTOP)
-            stage.send_signal(signal.SIGCONT)
-            output = stage.stdout.read()
-        for worker in workers if fault == "hung" else []:
-            worker.kill()
-    assert (stage.returncode, output.count("warning:")) == (0, 1), output
-    assert "ensemblab sync" in output
-    assert "hunter2" not in output
+
+@pytest.mark.parametrize(("fault", "patience"), [("hangs up", (300, 300)), ("trickles", (0.5, 0.5))])
+def test_a_failing_server_costs_a_command_one_warning_and_sync_fills_the_gap(study, fault, patience):
+    with failing_server(fault) as address:
+        done = command(study, 2, patience, MLFLOW_TRACKING_URI=address, MLFLOW_HTTP_REQUEST_MAX_RETRIES="0")
+        assert (done.returncode, done.stderr.count("warning:")) == (0, 1), done.stderr
+        assert "ensemblab sync" in done.stderr
+        assert "hunter2" not in done.stderr
+    wait_until_the_mirror_has_ended(study)
     assert not [path for path in study.root.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
-
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{backend.home / 'mlflow.db'}")
-    store = open_store(study)
-    assert sole_run(store).info.status == "RUNNING"
-    sync(study, store)
-    assert_mirrored(store, study.run(job.name))
+    sync(study, store := open_store(study))
+    assert_mirrored(store, study.run(INE))
 
 
-def test_sync_names_an_unreachable_server_without_its_password(copied):
+def test_sync_names_an_unreachable_server_without_its_password(study, monkeypatch):
+    monkeypatch.chdir(study.root)
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        address = f"http://ada:hunter2@127.0.0.1:{closed.getsockname()[1]}"
-        done = run(copied[0], "ensemblab", "sync", check=False, MLFLOW_TRACKING_URI=address)
-    assert done.returncode == 1
-    assert done.stdout.startswith("error: MLflow could not be updated")
-    assert "hunter2" not in done.stdout
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://ada:hunter2@127.0.0.1:{closed.getsockname()[1]}")
+        with pytest.raises(UserError, match=r"MLflow could not be updated.*127\.0\.0\.1") as raised:
+            cli.sync()
+    assert "hunter2" not in str(raised.value)
 
 
 @pytest.mark.parametrize(
@@ -174,9 +216,3 @@ def test_sync_names_an_unreachable_server_without_its_password(copied):
 )
 def test_credentials_are_blanked_wherever_an_address_has_them(address):
     assert "hunter2" not in without_credentials(f"request to {address} failed")
-
-
-def test_opening_the_store_turns_telemetry_off(tmp_path, monkeypatch):
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "false")
-    open_store(Study.at(tmp_path))
-    assert os.environ["MLFLOW_DISABLE_TELEMETRY"] == "true"

@@ -8,9 +8,12 @@ from ensemblab.errors import UserError, without_credentials
 from ensemblab.study import Study
 
 if TYPE_CHECKING:
-    from ensemblab.tracking.store import Store
+    from ensemblab.tracking.experiment import Store
 
-PATIENCE = 75.0  # seconds for one answer: a rate limit may ask for a minute's wait
+ON_ANOTHER_SERVER = (
+    "To keep a link's columns and charts after Back or a reload, click `Override saved view` above the table.\n"
+    "If a run opens in GenAI mode, click `Model training` at the top left. Your browser remembers both."
+)
 
 
 def ui(
@@ -18,13 +21,14 @@ def ui(
     host: Annotated[str, typer.Option(help="MLflow has no login: whoever reaches it can edit.")] = "127.0.0.1",
 ) -> None:
     """Serve this study's MLflow dashboard, and print the links to its runs."""
-    from ensemblab.tracking.dashboard import serving
+    from ensemblab.tracking.server import serving
     from ensemblab.tracking.store import server_address
 
     study = Study.here()
     store, _ = _synced(study)
     if (address := server_address() or "").startswith("http"):
-        print(_links(without_credentials(address).replace("***@", "").removesuffix("?***"), store))
+        print(_links(without_credentials(address).replace("***@", "").removesuffix("?***").rstrip("/"), store))
+        print(ON_ANOTHER_SERVER)
         return
     with serving(study, host, port) as (base, server):
         print(f"{_links(base, store)}\nCtrl-C stops the server.", flush=True)
@@ -33,15 +37,25 @@ def ui(
 
 def sync() -> None:
     """Bring MLflow up to date from the run folders, the report and the sweeps."""
-    _, changed = _synced(Study.here())
-    print(f"MLflow is up to date: {changed} updates." if changed else "MLflow was up to date already.")
+    from ensemblab.tracking.sync import is_synced
+
+    updates = 0 if is_synced(study := Study.here()) else _synced(study)[1]
+    print(f"MLflow is up to date: {updates} updates." if updates else "MLflow was up to date already.")
 
 
 def _links(base: str, store: "Store") -> str:
-    from ensemblab.tracking.dashboard import other_links, runs_link
+    from ensemblab.tracking.views import run_link, view_link
 
-    others = (f"{title + ':':20}{link}" for title, link in other_links(base, store).items())
-    return "\n".join([runs_link(base, store), *others])
+    links = {"Accuracy by method": view_link(store, "accuracy")}
+    for run in (run for run in store.known.values() if run.active):
+        if run.tags.get("role") == "current" and "kl_teacher_student" in run.metric_names:
+            links["KL curves"] = view_link(store, "kl")
+        elif run.tags.get("role") == "current" and run.name == "report":
+            links["Report"] = run_link(run, "index.html")
+        elif run.tags.get("method") == "sweep":
+            links[run.name.replace("sweep", "Sweep", 1)] = run_link(run)
+    titled = (f"{title + ':':19} {base}/{link}" for title, link in links.items())
+    return "\n".join([f"{base}/{view_link(store, 'runs')}", *titled])
 
 
 def _synced(study: Study) -> tuple["Store", int]:
@@ -49,8 +63,8 @@ def _synced(study: Study) -> tuple["Store", int]:
     from ensemblab.tracking.sync import sync as sync_store
 
     try:
-        store = open_store(study, answer=PATIENCE)
-        return store, store.relocated + sync_store(study, store)
+        store = open_store(study)
+        return store, sync_store(study, store)
     except UserError:
         raise
     except Exception as error:  # MLflow passes on its database's and HTTP client's own errors

@@ -4,14 +4,13 @@ from ensemblab.config.plan import read_plan
 from ensemblab.report.build import build_report
 from ensemblab.runs.divergence import warn_of_divergence
 from ensemblab.stages.parent import stage
-from ensemblab.tracking.follower import mirroring_is_on
-from ensemblab.tracking.sync import sync_quietly
+from ensemblab.tracking.follower import following, sync_quietly
 
 
 def main() -> None:
     with stage() as study:
-        build_report(study, plan := read_plan(study))
-        if mirroring_is_on():
-            sync_quietly(study)
+        with following(study):  # so that MLflow loads meanwhile
+            build_report(study, plan := read_plan(study))
+        sync_quietly(study)
         print(f"The report is {study.reports / 'index.html'}", flush=True)
         warn_of_divergence(study, plan)

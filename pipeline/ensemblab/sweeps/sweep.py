@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from ensemblab.errors import UserError, warn
 from ensemblab.runs.divergence import account
 from ensemblab.runs.folder import read_run
+from ensemblab.runs.points import RankedPoint, write_points
 from ensemblab.schedule.placement import Resources
 from ensemblab.schedule.policy import Policy
 from ensemblab.schedule.training import Request, train
@@ -20,8 +21,7 @@ from ensemblab.study import Study
 from ensemblab.sweeps.experiments import Copy, carry_report, check_own_data, take_snapshot
 from ensemblab.sweeps.grid import Point, affected_jobs, make_points, parse_axes, why_incomparable, why_overruled
 from ensemblab.sweeps.ranking import NO_VALIDATION, Ranking, Tried, rank
-from ensemblab.tracking.points import RankedPoint
-from ensemblab.tracking.sweeps import SweepMirror
+from ensemblab.tracking.follower import sync_quietly
 
 NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 
@@ -33,21 +33,19 @@ def sweep_study(study: Study, arguments: Sequence[str], asked: Resources, name: 
         raise UserError(f"--name takes up to 100 letters, digits, `_`, `.` and `-`, not `{name}`.")
     name = name or "_".join(axes)[:100]
     points = make_points(study, axes)
-    mirror = SweepMirror(study, name)
     with _scratch(study) as scratch:
         snapshot = take_snapshot(study, scratch)
         check_own_data(snapshot, points)
         _announce(points)
-        ranking = rank(_run_points(Copy(snapshot, scratch), points, scratch, asked, mirror))
+        ranking = rank(_run_points(Copy(snapshot, scratch), points, scratch, asked))
 
         from ensemblab.sweeps.report import describe, write_sweep  # Matplotlib is slow to import
 
         folder = study.reports / "sweeps" / name
         files = write_sweep(ranking, folder)
-        members = list(_members(ranking))
-        kept = [*files, mirror.record(members)]
+        kept = [*files, write_points(folder, list(_members(ranking)))]
         carry_report(snapshot, [row.tried.experiment for row in ranking.rows if not row.tried.error], kept, scratch)
-    mirror.group(members, files)
+    sync_quietly(study)
     print(f"\n{describe(ranking)}\nThe table, plot and runs are in {folder}", flush=True)
     for tried in (row.tried for row in ranking.rows):
         for line in account(tried.point.plan, tried.records.values()):
@@ -75,7 +73,7 @@ def _announce(points: list[Point]) -> None:
         warn(f"The points will not be ranked: {reason}.")
 
 
-def _run_points(copy: Copy, points: list[Point], scratch: Path, asked: Resources, mirror: SweepMirror) -> list[Tried]:
+def _run_points(copy: Copy, points: list[Point], scratch: Path, asked: Resources) -> list[Tried]:
     """All the points' jobs train together, each point in a bare folder of its own. DVC then finds them stored."""
     requests, errors, prepared = dict[str, Request](), dict[str, str](), dict[str, Path]()
     for point in points:
@@ -109,7 +107,7 @@ def _run_points(copy: Copy, points: list[Point], scratch: Path, asked: Resources
         if name in errors:
             tried.append(Tried(point, name, error=errors[name]))
         else:
-            mirror.add(copy.study, name)
+            sync_quietly(copy.study, name)
     return tried
 
 

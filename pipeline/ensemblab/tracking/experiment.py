@@ -1,62 +1,150 @@
-"""Which MLflow experiment is the study's. It is never a deleted one, nor another study's of the same name."""
+"""Write runs to an MLflow experiment. Writing the same again changes nothing."""
 
+import hashlib
+import math
 import os
-import uuid
-from itertools import count
+import posixpath
+import re
+import shutil
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ensemblab.runs.files import atomic
-from ensemblab.study import Study
-from ensemblab.tracking.tags import UID
-from ensemblab.tracking.workspace import known_uids
+from filelock import BaseFileLock
+
+from ensemblab.tracking.tags import NAME, UID, allowed_changes
 
 if TYPE_CHECKING:
-    from mlflow import MlflowClient
-    from mlflow.entities import Experiment, Run
+    from mlflow import MlflowClient, entities
+
+VALID = r"[\w./ -]{1,250}" if os.name == "nt" else r"[\w./ :-]{1,250}"
 
 
-def experiment_of(study: Study, client: "MlflowClient", artifacts: str | None, shared: bool) -> str:
-    """The id of NAME, or else of `NAME (2)` and so on. Only a `shared` store can hold another study's."""
-    asked = os.environ.get("MLFLOW_EXPERIMENT_NAME")
-    name, mark = asked or study.home.name, f"ensemblab.study.{_identity(study)}"
-    for number in count(1):
-        candidate = name if number == 1 else f"{name} ({number})"
-        experiment = client.get_experiment_by_name(candidate)
-        if experiment is None:
-            break
-        if experiment.lifecycle_stage != "active":  # its name stays taken
-            continue
-        if asked or not shared or mark in experiment.tags:
-            return str(experiment.experiment_id)
-        if _may_join(study, client, experiment):
-            client.set_experiment_tag(experiment.experiment_id, mark, "true")
-            return str(experiment.experiment_id)
-    tags = {"mlflow.experimentKind": "custom_model_development"} | ({mark: "true"} if shared else {})
-    return client.create_experiment(candidate, artifacts, tags)
+def valid_key(name: str) -> str:
+    """The name itself if MLflow takes it. Otherwise one like it, with a digest that keeps different names apart."""
+    if re.fullmatch(VALID, name) and posixpath.normpath(name) == name and not re.match(r"/|\.\.|\.$", name):
+        return name
+    words = re.sub(r"\W+", "_", name.replace("@", "_at_").replace("+", "_plus_")).strip("_")
+    return f"{words[:200]}_{hashlib.sha256(ascii(name).encode()).hexdigest()[:6]}"
 
 
-def _identity(study: Study) -> str:
-    path = study.state / "identity"
-    if not path.exists():
-        with atomic(path) as scratch:
-            scratch.write_text(uuid.uuid4().hex, encoding="utf-8")
-    return path.read_text(encoding="utf-8").strip()
+def _valid_value(value: str) -> str:
+    return value.encode(errors="backslashreplace").decode().replace("\0", r"\x00")[:6000]
 
 
-def _may_join(study: Study, client: "MlflowClient", experiment: "Experiment") -> bool:
-    """A clone, or a study from before the marks, knows its experiment by the runs. One that nobody uses is free."""
-    from mlflow.entities import ViewType
+@dataclass
+class Store:
+    """Within `writing`, `known` has the experiment's runs by uid, oldest first, and those that a user deleted too.
 
-    runs = all_runs(client, experiment.experiment_id, ViewType.ALL)
-    if not runs:
-        return not any(key.startswith("ensemblab.study.") for key in experiment.tags)
-    return not known_uids(Study.at(study.home)).isdisjoint(run.data.tags.get(UID) for run in runs)
+    The study's own store has its `artifacts` in that folder, since the paths that MLflow keeps do not follow a move.
+    """
+
+    client: "MlflowClient"
+    experiment_id: str
+    lock: BaseFileLock
+    artifacts: Path | None = None
+    updates: int = 0
+    known: dict[str, "Run"] = field(default_factory=dict)
+
+    def runs(self) -> dict[str, "entities.Run"]:
+        from mlflow.entities import ViewType
+
+        runs = page = self.client.search_runs([self.experiment_id], run_view_type=ViewType.ALL)
+        while page.token:
+            page = self.client.search_runs([self.experiment_id], run_view_type=ViewType.ALL, page_token=page.token)
+            runs.extend(page)
+        return {run.data.tags[UID]: run for run in reversed(runs) if UID in run.data.tags}
+
+    def find(self, uid: str) -> "entities.Run | None":
+        return self.runs().get(uid)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Keeps other writers out, so that no run is created twice. At the end, each run's changes are one batch."""
+        with self.lock:
+            self.known = {uid: Run(self, run) for uid, run in self.runs().items()}
+            yield
+            for run in self.known.values():
+                run.flush()
+
+    def ensure(self, uid: str, name: str, experiment: str | None = None, started: float | None = None) -> "Run":
+        """The run with this uid, which is created if it is new. `experiment` is the DVC experiment that made it."""
+        if uid not in self.known:
+            tags = {UID: uid, NAME: name} | ({"dvc_experiment": experiment} if experiment else {})
+            created = self.client.create_run(self.experiment_id, int(1000 * (started or time.time())), tags, name[:250])
+            self.known[uid] = Run(self, created)
+        return self.known[uid]
 
 
-def all_runs(client: "MlflowClient", experiment_id: str, view: int) -> list["Run"]:
-    """Newest first."""
-    runs = page = client.search_runs([experiment_id], run_view_type=view)
-    while page.token:
-        page = client.search_runs([experiment_id], run_view_type=view, page_token=page.token)
-        runs.extend(page)
-    return list(runs)
+class Run:
+    """One of MLflow's runs, with the changes that are yet to be written. None are to one that a user has deleted."""
+
+    def __init__(self, store: Store, run: "entities.Run") -> None:
+        self.store, self.info, self.status, self.ended = store, run.info, run.info.status, run.info.end_time
+        self.tags: dict[str, str] = run.data.tags
+        self.params, self.metric_names, self._scores = run.data.params, set(run.data.metrics), dict[str, float]()
+        self.id, self.uid, self.active = str(run.info.run_id), self.tags[UID], run.info.lifecycle_stage == "active"
+        self._read, self._wanted = run.data, dict[str, str | None]()
+        self._points: list[entities.Metric] = []
+
+    @property
+    def name(self) -> str:
+        return self.tags.get(NAME) or str(self.info.run_name)
+
+    def lacks_files(self) -> bool:
+        own = self.store.artifacts
+        return self.active and not (any(own.glob(f"{self.id}/*/*")) if own else self.store.client.list_artifacts(self.id))
+
+    def log_files(self, folder: Path) -> None:
+        if self.store.artifacts:
+            shutil.copytree(folder, self.store.artifacts / self.id / "artifacts", dirs_exist_ok=True)
+        else:
+            self.store.client.log_artifacts(self.id, str(folder))
+        self.store.updates += 1
+
+    def log_points(self, points: Iterable[tuple[str, float, int, int]]) -> None:
+        """Each has a key, a value, a time in milliseconds and a step."""
+        from mlflow.entities import Metric
+
+        self._points += [Metric(*point) for point in points]
+        self.metric_names |= {point.key for point in self._points}
+        if len(self._points) > 500:  # a large study's curves would not fit in memory
+            self.store.client.log_batch(self.id, self._points)
+            self._points = []
+
+    def update(
+        self, tags: Mapping[str, str | None], params: Mapping[str, str] = {}, metrics: Mapping[str, float] = {}
+    ) -> None:
+        if self.active:
+            self._wanted |= {valid_key(key): value and _valid_value(value) for key, value in tags.items()}
+            tagged = self._read.tags | allowed_changes(self._read.tags, self._wanted)
+            self.tags = {key: value for key, value in tagged.items() if value is not None}
+            self.params = {valid_key(key): _valid_value(text) for key, text in params.items()} | self.params
+            self._scores |= {valid_key(key): value for key, value in metrics.items() if math.isfinite(value)}
+
+    def set_status(self, status: str, ended: float | None = None) -> None:
+        if self.active and self.status != status:
+            self.status, self.ended = status, int(1000 * (ended or time.time()))
+
+    def flush(self) -> None:
+        from mlflow.entities import Metric, Param, RunTag
+
+        client, read, now = self.store.client, self._read, int(1000 * time.time())
+        changes = allowed_changes(read.tags, self._wanted) if self._wanted else {}
+        if any(key in read.tags and "ensemblab." not in key for key in changes):  # a user may have just edited it
+            changes = allowed_changes(client.get_run(self.id).data.tags, self._wanted)
+        scores = [Metric(key, value, now, 0) for key, value in self._scores.items() if read.metrics.get(key) != value]
+        params = [Param(key, value) for key, value in self.params.items() if key not in read.params]
+        for key in (key for key, value in changes.items() if value is None):
+            client.delete_tag(self.id, key)
+        if changed := bool(changes or params or scores or self._points):
+            tags = [RunTag(key, value) for key, value in changes.items() if value is not None]
+            client.log_batch(self.id, self._points + scores, params, tags)
+        if self.status == "RUNNING" != self.info.status:
+            client.update_run(self.id, self.status)
+        elif self.status != self.info.status:
+            client.set_terminated(self.id, self.status, self.ended)
+        self.store.updates += changed or self.status != self.info.status

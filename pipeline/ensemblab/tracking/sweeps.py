@@ -1,173 +1,99 @@
-"""A sweep in MLflow: a run for the sweep, one under it for each point, and tags on the runs that each point used."""
+"""A sweep in MLflow: a run for the sweep, one under it for each point, and a tag on each run that a point used."""
 
 import hashlib
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import shlex
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from tempfile import TemporaryDirectory
 
 from ensemblab.errors import UserError, warn
+from ensemblab.runs.points import RankedPoint, read_points
 from ensemblab.study import Study
-from ensemblab.tracking.folders import mirror_folders
-from ensemblab.tracking.follower import mirroring_is_on
-from ensemblab.tracking.mirror import artifacts, create, log_files, mirror_live, update
-from ensemblab.tracking.places import arrange
-from ensemblab.tracking.points import RECORD, RankedPoint, checked_out, read_points, write_points
-from ensemblab.tracking.store import Store, forgiving, open_store, with_remedies
-from ensemblab.tracking.tags import EXPERIMENTS, NAME, REPORT, SOURCES, SWEEP
-from ensemblab.tracking.tags import PARENT as PARENT
-from ensemblab.tracking.tags import SHARED as SHARED
-from ensemblab.tracking.workspace import digest, planned_uids
+from ensemblab.tracking.experiment import Run, Store
+from ensemblab.tracking.mirror import digest, mirror_folders, stored_records
+from ensemblab.tracking.tags import EXPERIMENTS, NAME, NOTE, PARENT, SHARED, SOURCES, SWEEP
+from ensemblab.tracking.views import link, save_sweep_view, view_link
 
-if TYPE_CHECKING:
-    from mlflow.entities import Run
-
-FILES = "ensemblab.files"
+FILES, ORDER = "ensemblab.files", "ensemblab.order"
 
 
-class SweepMirror:
-    """Gives up after its first failure, so that an outage costs the sweep one wait and one warning."""
-
-    def __init__(self, study: Study, name: str) -> None:
-        self._study, self._name = study, name
-        self._folder = study.reports / "sweeps" / name
-        self._working = mirroring_is_on()
-
-    def add(self, point: Study, experiment: str) -> None:
-        """Mirror a point's run folders and report while its copy of the study is there."""
-        if self._working:
-            with self._attempt():
-                store = open_store(self._study)
-                mirror_live(point, store, {})
-                mirror_folders(point, store, experiment)
-
-    def record(self, members: Sequence[RankedPoint]) -> Path:
-        """Write the file from which `sync` makes the sweep's runs again."""
-        return write_points(self._folder, members)
-
-    def group(self, members: Sequence[RankedPoint], files: Sequence[Path]) -> None:
-        self.record(members)
-        if self._working:
-            with self._attempt():
-                store = open_store(self._study)
-                _group(store, self._folder, read_points(self._folder), files)
-                arrange(self._study, store)
-
-    @contextmanager
-    def _attempt(self) -> Iterator[None]:
-        self._working = False
-        with forgiving(), with_remedies(self._study):
-            yield
-            self._working = True
-
-
-def mirror_sweeps(study: Study, store: Store) -> int:
-    """Mirror every sweep of reports/sweeps, taking the runs that MLflow lacks from DVC. Returns the updates."""
-    changed = 0
+def mirror_sweeps(study: Study, store: Store, fetch: bool) -> None:
+    """Mirror each sweep of reports/sweeps. With `fetch`, the runs that MLflow lacks are taken from DVC."""
     for folder in sorted(study.reports.glob("sweeps/*/")):
         try:
-            members = read_points(folder)
+            points = read_points(folder)
         except UserError as error:
             warn(str(error))
             continue
-        runs, lost = store.runs(), []
-        for index, member in enumerate(members):
-            members[index] = member = replace(member, uids=member.uids or _tagged(runs, folder.name, member))
-            if member.failed or _is_whole(store, runs, member):
-                continue
-            with checked_out(study, member.experiment) as point:
-                if point is None:
-                    lost += [member.experiment] * (not member.uids or not runs.keys() >= set(member.uids))
-                    continue
-                changed += mirror_folders(point, store, member.experiment)
-                members[index] = replace(member, uids=list(filter(None, (planned_uids(point) or {}).values())))
-        if lost:
-            warn(f"MLflow lacks runs of {', '.join(lost)}, and so does DVC here. Try `dvc exp pull`.")
-        if members:
-            files = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != RECORD)
-            changed += _group(store, folder, members, files)
-    return changed
+        tags = {run.uid: run.tags.get(SWEEP + folder.name) for run in store.known.values() if "dataset" in run.tags}
+        for index, point in ((index, point) for index, point in enumerate(points) if not point.failed):
+            # Format 1 recorded no point's runs, but it tagged them.
+            point = replace(point, uids=point.uids or [uid for uid in tags if tags[uid] in (point.experiment, SHARED)])
+            points[index] = _completed(study, store, point) if fetch else point
+        _group(store, folder, points)
 
 
-def _tagged(runs: dict[str, "Run"], name: str, member: RankedPoint) -> list[str]:
-    """The training runs of a point that has no record of them."""
-    return [
-        uid
-        for uid, run in runs.items()
-        if (tags := run.data.tags).get(SWEEP + name) in (member.experiment, SHARED)
-        and "dataset" in tags
-        and SOURCES not in tags
-    ]
+def _completed(study: Study, store: Store, point: RankedPoint) -> RankedPoint:
+    reports = [run for run in store.known.values() if run.tags.get("method") == "report" and _made_by(run, point)]
+    has_runs = point.uids and store.known.keys() >= set(point.uids)
+    if has_runs and not all(run.lacks_files() for run in reports):
+        return point
+    get = [sys.executable, "-m", "dvc", "get", f"--rev={point.experiment}", str(study.root)]
+    with TemporaryDirectory(dir=study.state) as folder:
+        if not any(
+            subprocess.run([*get, name], cwd=folder, capture_output=True).returncode for name in ("runs", "reports")
+        ):
+            mirror_folders(copy := Study(Path(folder), study.home), store, point.experiment)
+            return replace(point, uids=[record.uid for record in stored_records(copy).values()])
+    if not has_runs:
+        warn(f"MLflow lacks the runs of {point.experiment}, and so does DVC here. Try `dvc exp pull`.")
+    return point
 
 
-def _is_whole(store: Store, runs: dict[str, "Run"], member: RankedPoint) -> bool:
-    """A point's report is logged after all its runs."""
-    for run in runs.values():
-        tags = run.data.tags
-        experiments = [tags.get("dvc_experiment"), *tags.get(EXPERIMENTS, "").split()]
-        if tags.get("method") == REPORT and member.experiment in experiments:
-            kept = run.info.lifecycle_stage != "active" or store.client.list_artifacts(run.info.run_id)
-            if kept and member.uids and runs.keys() >= set(member.uids):
-                return True
-    return False
+def _made_by(run: Run, point: RankedPoint) -> bool:
+    return point.experiment in (run.tags.get("dvc_experiment"), *run.tags.get(EXPERIMENTS, "").split())
 
 
-def _group(store: Store, folder: Path, members: Sequence[RankedPoint], files: Sequence[Path]) -> int:
-    """The tag `sweep.NAME` finds a run from every sweep that used it. `arrange` then nests it."""
-    name, tag, changed = folder.name, SWEEP + folder.name, 0
-    with store.lock:
-        runs = store.runs()
+def _group(store: Store, folder: Path, points: list[RankedPoint]) -> None:
+    def own_run(key: str, title: str) -> Run:
+        return store.ensure(hashlib.sha256(f"sweep/{key}".encode()).hexdigest()[:32], title)
 
-        def own_run(key: str, title: str) -> "Run":
-            uid = hashlib.sha256(f"sweep/{key}".encode()).hexdigest()[:32]
-            return runs.get(uid) or create(store, uid, title)
-
-        sweep = own_run(name, f"sweep {name}")
-        if sweep.info.lifecycle_stage != "active":
-            return 0
-        named = {
-            file.relative_to(folder).as_posix() if file.is_relative_to(folder) else file.name: file for file in files
-        }
-        version = digest(sorted(files))
-        if stale := sweep.data.tags.get(FILES) != version or not artifacts(store, sweep).issuperset(named):
-            log_files(store, sweep, named)
-        tags = {NAME: f"sweep {name}", "method": "sweep", tag: "sweep", FILES: version}
-        changed += update(store, sweep, tags, {}, {}) or stale
-        for member in members:
-            point = own_run(f"{name}/{member.experiment}", member.label)
-            tags = {NAME: member.label, "method": "sweep_point", tag: member.experiment}
-            tags |= {"dvc_experiment": member.experiment, "rank": str(member.rank or "none")}
-            status = "FINISHED" if member.metrics else "FAILED"
-            if point.info.lifecycle_stage == "active":
-                changed += update(store, point, tags, member.settings, member.metrics, status)
-        marks = dict(_marks(members))
-        for uid, run in runs.items():
-            tags = run.data.tags
-            if run.info.lifecycle_stage != "active":
-                continue
-            if uid in marks:
-                changed += update(store, run, {tag: marks[uid][0]}, marks[uid][1], {}, run.info.status)
-            elif "rank" in tags and tags.get(tag, SHARED) not in {SHARED, *(member.experiment for member in members)}:
-                changed += update(store, run, {"rank": "none"}, {}, {}, run.info.status)  # of another grid of this name
-    return changed
+    name, tag = folder.name, SWEEP + folder.name
+    if not (sweep := own_run(name, f"sweep {name}")).active:
+        return
+    _tag_runs(store, tag, points)
+    verdict, adoption = "No point has a rank.", ""
+    for point in points:
+        run = own_run(f"{name}/{point.experiment}", point.label)
+        tags = {NAME: point.label, "method": "sweep_point", tag: point.experiment, "dvc_experiment": point.experiment}
+        tags |= {"rank": str(point.rank or "none"), ORDER: f"{point.rank or 999:03}", PARENT: sweep.id}
+        run.update(tags | {NOTE: f"A point of {link(sweep)}."}, point.settings, point.metrics)
+        run.set_status("FINISHED" if point.metrics else "FAILED")
+        if point.rank == 1:
+            verdict = f"The best point on validation data is {link(run)}."
+            command = shlex.join(["ensemblab", "set", *map("=".join, point.settings.items())])
+            adoption = f"\n\nTo adopt the best point:\n\n    {command} && dvc repro"
+    if (version := digest(sorted(folder.iterdir()))) != sweep.tags.get(FILES) or sweep.lacks_files():
+        sweep.log_files(folder)
+    plot = f", and {link(sweep, 'plot.png')} plots them" if (folder / "plot.png").exists() else ""
+    note = f"{verdict} {link(sweep, 'table.md')} has the scores and their caveats{plot}. "
+    note += f"[Compare the points and their runs]({view_link(store, f'sweep-{name}')}).{adoption}"
+    sweep.update({NAME: f"sweep {name}", "method": "sweep", tag: "sweep", FILES: version, ORDER: "000", NOTE: note})
+    sweep.set_status("FINISHED")
+    save_sweep_view(store, name, list({key: None for point in points for key in point.settings}))
 
 
-def _marks(members: Sequence[RankedPoint]) -> Iterator[tuple[str, tuple[str, dict[str, str]]]]:
-    """For each run: the point that used it or `shared`, and the value of each swept key that makes it what it is."""
-    users = defaultdict(list)
-    for member in members:
-        for uid in member.uids:
-            users[uid].append(member)
-    finished = [member for member in members if member.uids]
-    varied = {
-        key for member in finished for key, value in member.settings.items() if finished[0].settings.get(key) != value
-    }
-    for uid, (first, *others) in users.items():
-        agreed = {
-            key: value
-            for key, value in first.settings.items()
-            if key in varied and all(other.settings.get(key) == value for other in others)
-        }
-        yield uid, (SHARED if others else first.experiment, agreed)
+def _tag_runs(store: Store, tag: str, points: list[RankedPoint]) -> None:
+    """Each run also gets, as parameters, the swept values on which the points that used it agree."""
+    uids = [set(point.uids) for point in points]
+    for run in store.known.values():
+        needs = run.tags.get(SOURCES, run.uid).split()
+        users = [point for point, used in zip(points, uids, strict=True) if used.issuperset(needs)]
+        if not users and run.tags.get("method") not in ("sweep_point", "tuning") and "trial_name" not in run.params:
+            users = [point for point in points if _made_by(run, point)]  # a report, or a run of a point that failed
+        if users:
+            agreed = set.intersection(*(set(point.settings.items()) for point in users))
+            varied = {key: value for key, value in agreed if any(point.settings.get(key) != value for point in points)}
+            run.update({tag: SHARED if users[1:] else users[0].experiment}, varied)
