@@ -66,7 +66,10 @@ def measure(source: Path, copies: int, sheets: Path | None) -> None:
     count, pixels = len(labels), [fit(load(index), shape) for index in range(len(labels))]
     joined = [each for each in members_of(groups_of(pixels, labels, names)) if len(each) > 1]
     total, largest = sum(map(len, joined)), max(map(len, joined), default=1)
-    print(f"{source}: {total:,} of {count:,} images joined ({total / count:.2%}), in {len(joined)} groups of up to {largest}")
+    print(
+        f"{source}: {total:,} of {count:,} images joined ({total / count:.2%}), "
+        f"in {len(joined)} groups of up to {largest}"
+    )
     if sheets and joined:
         shown = [joined[index] for index in np.random.default_rng(0).permutation(len(joined))[:60]]
         sheet = Image.new("RGB", (6 * 204, -(-len(shown) // 6) * 100), "white")

@@ -20,6 +20,8 @@ def listed(path, table=None):
     listing = list_own(path, 4)
     require_trained(listing.classes, listing.labels, listing.splits)
     splits = {}
-    for split, label, pixels in zip(listing.splits, listing.labels, listing.read(np.arange(len(listing.labels))), strict=True):
+    for split, label, pixels in zip(
+        listing.splits, listing.labels, listing.read(np.arange(len(listing.labels))), strict=True
+    ):
         splits.setdefault(split, {})[int(pixels[0, 0, 0])] = listing.classes[label]
     return splits

@@ -100,7 +100,8 @@ def test_a_soups_members_differ_in_rate_and_in_augmentation(start):
         method.steps_done.fill_(step)
         loss, logits = method.loss(images, labels)
     assert seen[:2] == [0, 0]
-    assert 0 < (other := seen[2]) < 0.25
+    other = seen[2]
+    assert 0 < other < 0.25
     assert_close(loss, F.cross_entropy(logits, torch.tensor([[1 - other, other, 0], [other, 1 - other, 0]])))
 
 

@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 from ensemblab import ine_loss
-from ensemblab.config.settings import Penalty
-from ensemblab.methods.transfer import StartingPoint
+from ensemblab.methods.transfer import L2Sp, StartingPoint
 from ensemblab.training import schedules
 from ensemblab.training.metrics import kl_between_students, kl_teacher_student
 
@@ -65,7 +64,7 @@ def test_the_loss_is_float32_under_autocast():
 
 def test_the_l2sp_gradient_is_a_times_the_drift_and_b_times_the_head():
     model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Linear(2, 2), nn.Linear(2, 3))
-    penalty = StartingPoint(model, model[3], Penalty(sp_body=0.3, sp_head=0.7))
+    penalty = StartingPoint(model, model[3], L2Sp.Settings(sp_body=0.3, sp_head=0.7))
     for parameter in model.parameters():
         parameter.detach().add_(2)
     penalty().backward()

@@ -96,7 +96,10 @@ def test_a_hub_model_gets_its_own_inputs_and_its_export_names_its_licence_and_ne
     stated = json.loads((tmp_path / "model" / "model.json").read_bytes())
     assert stated["licence"] == "cc-by-nc-4.0, which forbids commercial use"
     assert [stated["preprocessing"][name] for name in ("mean", "resize", "crop", "resize_filter")] == [
-        [0.1, 0.2, 0.3], 32, 16, "bicubic"
+        [0.1, 0.2, 0.3],
+        32,
+        16,
+        "bicubic",
     ]
     logits = load_export(tmp_path / "model")(torch.tensor(read_data(study.data("toy")).test.images))
     np.testing.assert_allclose(logits, read_run(study.run(plan.jobs[0].name)).array("test_logits"), atol=1e-4)

@@ -52,7 +52,9 @@ def test_names_in_a_zip_that_does_not_state_their_encoding(photos, encoding, nam
 
 
 @pytest.mark.parametrize("kind", ["zip", "tar"])
-@pytest.mark.parametrize("name", ["../../../../../out.png", "a\\..\\..\\out.png", "{here}/out.png", "C:out.png", "link"])
+@pytest.mark.parametrize(
+    "name", ["../../../../../out.png", "a\\..\\..\\out.png", "{here}/out.png", "C:out.png", "link"]
+)
 def test_a_path_that_leads_outside_is_refused_before_anything_is_written(photos, kind, name):
     path, name = packed(photos, kind), name.format(here=photos.parent)
     if kind == "zip":

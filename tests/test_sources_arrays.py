@@ -10,13 +10,14 @@ import pytest
 
 from ensemblab.config.specs import DataSpec
 from ensemblab.data.about import read_about
+from ensemblab.data.splits import sample
 from ensemblab.data.store import SPLITS, read_data
 from ensemblab.errors import UserError
 from ensemblab.sources.listing import Listing
 from ensemblab.sources.npz import list_npz
-from ensemblab.sources.prepare import SAMPLE, prepare
-from ensemblab.sources.splits import cap, draw_splits
 from ensemblab.sources.own import Survey, survey
+from ensemblab.sources.prepare import SAMPLE, prepare
+from ensemblab.sources.selection import draw_splits
 from ensemblab.study import Study
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (9, 8, 6, 3), np.uint8)
@@ -184,7 +185,7 @@ def test_no_group_straddles_splits_and_training_keeps_every_class(seed):
 
 def test_a_trials_cap_keeps_the_rare_class():
     labels = np.repeat([0, 1, 2], [600, 300, 1])
-    kept = cap(labels, np.full(901, "train"), DataSpec(name="a", limit=31))
+    kept = sample(labels, 31, np.random.default_rng(0))
     assert np.bincount(labels[kept]).tolist() == [20, 10, 1]
 
 

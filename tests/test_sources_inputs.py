@@ -9,7 +9,7 @@ from ensemblab.config.specs import DataSpec
 from ensemblab.data.store import read_info
 from ensemblab.errors import UserError
 from ensemblab.plan.load import load_params, read_yaml
-from ensemblab.sources import links, prepare
+from ensemblab.sources import prepare, watch
 from ensemblab.study import Study
 from studies import REPOSITORY, as_yaml, edit_params, make_study, run, tiny_params
 from test_sources_dvc import data_study, repro
@@ -37,7 +37,7 @@ def test_images_inside_an_output_are_refused_however_they_are_reached(tmp_path, 
     study = Study.at(tmp_path / "study")
     paint(study.root / inside, IMAGES)
     spec = DataSpec(name="toy", path=str(reach(study.root / inside, way, tmp_path / "beside")))
-    for stage in (links.link_images, prepare.prepare):
+    for stage in (watch.link_images, prepare.prepare):
         with pytest.raises(UserError, match="which the study's stages overwrite"):
             stage(spec, study)
     assert all((study.root / inside / name).is_file() for name in IMAGES)
@@ -80,7 +80,7 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize(("module", "stage"), [(links, "link_images"), (prepare, "prepare")])
+@pytest.mark.parametrize(("module", "stage"), [(watch, "link_images"), (prepare, "prepare")])
 @pytest.mark.parametrize(
     ("way", "change"),
     [("direct", change) for change in list(CHANGES)[:-1]] + [("csv", change) for change in list(CHANGES)[1:]],

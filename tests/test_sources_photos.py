@@ -10,10 +10,9 @@ from ensemblab.config.specs import DataSpec
 from ensemblab.data.about import read_about
 from ensemblab.data.store import SPLITS, read_data
 from ensemblab.errors import UserError
-from ensemblab.sources.prepare import prepare
 from ensemblab.sources.own import Survey, survey
+from ensemblab.sources.prepare import prepare
 from ensemblab.study import Study
-
 
 
 @pytest.fixture

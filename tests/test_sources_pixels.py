@@ -107,7 +107,9 @@ def test_a_mark_at_one_end_is_cut_with_a_warning_and_kept_by_pad_and_squash(tmp_
 
 def test_new_studies_pad_and_earlier_ones_go_on_cropping(tmp_path):
     own = {name: {"path": str(tmp_path)} for name in ("other", "toy")}
-    study = make_study(tmp_path.with_name("padded"), tiny_params(tmp_path, own_datasets=own, evaluate={"ood": ["other"]}))
+    study = make_study(
+        tmp_path.with_name("padded"), tiny_params(tmp_path, own_datasets=own, evaluate={"ood": ["other"]})
+    )
 
     def stored_as(text):
         plan = make_plan(parse_params(YAML(typ="safe").load(text), study), study)

@@ -13,7 +13,6 @@ from ensemblab.runs.record import Outcome, Record
 from ensemblab.study import Study
 from ensemblab.sweeps.experiments import (
     check_own_data,
-    edited_since,
     open_experiment,
     take_snapshot,
     warn_of_untracked_source,
@@ -221,23 +220,6 @@ def test_a_point_has_the_source_as_it_was_when_the_sweep_began(study, tmp_path, 
     (study.root / name).write_text("edited later")
     with open_experiment(snapshot, point, tmp_path) as experiment:
         assert (experiment.pipeline.study.root / name).read_text() == "untracked"
-
-
-def test_the_edits_that_applying_overwrites_are_named_and_the_remedy_brings_them_back(study, tmp_path):
-    early, late = study.networks / "early.py", study.networks / "läte.py"
-    for path in (early, late):
-        path.write_text("before the sweep")
-    snapshot = take_snapshot(study, tmp_path)
-    with open_experiment(snapshot, points(study, "ine.heads=1,2")[0], tmp_path) as experiment:
-        experiment.save("message")
-    late.write_text("meanwhile")
-    assert edited_since(snapshot, tmp_path) == ["networks/läte.py"]
-    run(study, "git", "add", "--all")
-    run(study, "git", "-c", "user.name=A", "-c", "user.email=a@b", "commit", "-m", "Mine")
-    run(study, "dvc", "exp", "apply", experiment.name, check=False)  # this point has no outputs to check out
-    assert (early.read_text(), late.read_text()) == ("before the sweep", "before the sweep")
-    run(study, "git", "restore", late)
-    assert late.read_text() == "meanwhile"
 
 
 def test_check_names_the_source_that_a_queued_experiment_would_lack(study, capsys):

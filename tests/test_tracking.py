@@ -143,7 +143,8 @@ assert "mlflow" not in sys.modules
 def command(study, stages=1, patience=(300, 300), **variables):
     """Stands in for DVC: one process that runs stages, each of which leaves a killed job and then asks for a sync."""
     stage = [sys.executable, "-c", STAGE, unfinished(study, INE, 1).model_dump_json(), *map(str, patience)]
-    program = f"import os, subprocess\nfor _ in range({stages}): subprocess.run({stage!r}, env=os.environ | {{'DVC_STAGE': 'x'}}, check=True)"
+    call = f"subprocess.run({stage!r}, env=os.environ | {{'DVC_STAGE': 'x'}}, check=True)"
+    program = f"import os, subprocess\nfor _ in range({stages}): {call}"
     variables = environment(ENSEMBLAB_MIRROR="on", **variables)
     return subprocess.run(
         [sys.executable, "-c", program], cwd=study.root, env=variables, capture_output=True, text=True

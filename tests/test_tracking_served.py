@@ -89,7 +89,9 @@ def test_the_views_survive_back_and_a_reload_and_a_run_opens_in_training_mode(st
     assert is_whole(names(page))
     page.get_by_role("link", name=PLUS).click()
     expect(page.get_by_text("had after epoch 8. That run trained on")).to_be_visible()
-    expect(page.get_by_role("link", name="Training runs").or_(page.get_by_role("link", name="Runs", exact=True)).first).to_be_visible()
+    expect(
+        page.get_by_role("link", name="Training runs").or_(page.get_by_role("link", name="Runs", exact=True)).first
+    ).to_be_visible()
     expect(page.get_by_role("link", name="Judges")).to_have_count(0)
     page.go_back()
     assert float(cell(page, INE, "metrics.`test_accuracy`").inner_text()) == pytest.approx(accuracy[INE])

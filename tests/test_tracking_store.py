@@ -42,7 +42,8 @@ def test_a_moved_or_copied_study_keeps_its_runs_and_artifacts_to_itself(synced, 
     study = Study.at(tmp_path / folder)
     move(synced.root, study.root)
     left = files(synced.root)
-    assert sync(study, store := open_store(study)) == 0
+    store = open_store(study)
+    assert sync(study, store) == 0
     (study.reports / "tables" / "accuracy.tex").write_text("anew")
     sync(study, store)
     assert files(synced.root) == left

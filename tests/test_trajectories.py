@@ -8,7 +8,7 @@ import pytest
 from ensemblab.config.keys import key
 from ensemblab.migrate.defaults import migrated_params
 from ensemblab.runs.folder import read_run
-from jobs import TRAINED, every_family, job_of, train_all, prepared, train, with_other_methods
+from jobs import TRAINED, every_family, job_of, prepared, train, train_all, with_other_methods
 from recording import recorded, train_every_method, trajectory
 from studies import NO_GRID, REPOSITORY, make_study, tiny_params, write_npz
 

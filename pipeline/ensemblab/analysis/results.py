@@ -87,7 +87,8 @@ class Result:
         """Each image's score, for each data set that the score rests on. NaN marks an image that was not shown."""
         if score in self.by_image:
             return self.by_image[score]
-        return {self.dataset: self.predictions.nll if score == "nll" else 100.0 * self.predictions.correct}
+        values = self.predictions.nll if score == "nll" else 100.0 * self.predictions.correct
+        return {self.dataset: np.asarray(values, np.float64)}
 
 
 COLUMNS = [column.name for column in fields(Result) if column.repr]
@@ -209,7 +210,8 @@ def _with_ensemble(
     if info.pools != "seeds":
         return [*results, result]
     singles = [trained[member.job.name] for member in ensemble.members]
-    totals = {cost: sum(one.value(cost) for one in singles) for cost in ("epochs", "seconds", "parameters_trained")}
+    costs = ("epochs", "seconds", "parameters_trained")
+    totals: dict[str, Any] = {cost: sum(one.value(cost) for one in singles) for cost in costs}
     totals["flops_training"] = _total([single.flops_training for single in singles])
     result = replace(result, seed=None, precision=_precision(sources), runs=tuple(sources), **totals)
     nlls = [fmean(single.nll_scaled for single in singles), *ensemble_nlls(members), result.nll_scaled]

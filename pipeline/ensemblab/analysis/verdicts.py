@@ -60,7 +60,8 @@ class Sample:
         seeds, shares = len(differences), self.weights
         pulls = shares * (differences - (differences @ shares)[:, None])
         if self.groups is not None:
-            shares, pulls = np.bincount(self.groups, shares), np.array([np.bincount(self.groups, row) for row in pulls])
+            summed = np.array([np.bincount(self.groups, row) for row in (shares, *pulls)], np.float64)
+            shares, pulls = summed[0], summed[1:]
         if len(shares) < 2:
             return None
         pulls *= (1 - 1 / len(shares)) ** 0.5 / (1 - shares)

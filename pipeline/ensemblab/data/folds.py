@@ -43,7 +43,7 @@ def deal_folds(labels: Labels, groups: Labels, folds: Labels, classes: list[str]
             sizes[folds[members[0]]] += own
     if names := [f"`{classes[label]}`" for label in np.flatnonzero((sizes > 0).sum(axis=0) == 1)]:
         raise UserError(
-            f"One fold would have all images of these classes, and so could not train on them: {', '.join(names[:10])}. "
+            f"One fold would have all images of these classes, and could not train on them: {', '.join(names[:10])}. "
             "Add images of them that are related to no other, or leave `folds` out."
         )
     if len(np.unique(folds)) < count:

@@ -81,7 +81,7 @@ def papers_loop(job: Job, runtime: Runtime) -> float:
         for images, labels in islice(batches, steps):
             loss = F.cross_entropy(model(images.to(device, non_blocking=True)), labels.to(device, non_blocking=True))
             optimizer.zero_grad()
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             optimizer.step()
             loss.item()
 

@@ -1,7 +1,9 @@
 """The budget in M parts of B/M, to the step, with a member at the end of each."""
 
 from bisect import bisect_right
+from typing import ClassVar
 
+from ensemblab.config.search import Space
 from ensemblab.errors import warn
 from ensemblab.models.members import pool
 from ensemblab.runs.record import Row
@@ -14,7 +16,7 @@ class Restarts(Method):
     """Each part has the whole schedule. A method says in `restart` what the next one starts from."""
 
     can_teach = False
-    search = {"members": [2, 3, 4, 6]}
+    search: ClassVar[dict[str, Space]] = {"members": [2, 3, 4, 6]}
 
     class Settings(Method.Settings):
         members: Count = 4

@@ -64,8 +64,9 @@ def ambiguous_tags(arch: str) -> list[str]:
     import timm
 
     cfgs = {} if "." in arch or ":" in arch else timm.models.get_arch_pretrained_cfgs(arch.removeprefix(TIMM))
-    differ = len({(*cfg.mean, *cfg.std) for cfg in cfgs.values()}) > 1
-    return list(dict.fromkeys(cfg.tag for cfg in (pretrained_cfg(arch.removeprefix(TIMM), {}), *cfgs.values()))) if differ else []
+    if len({(*cfg.mean, *cfg.std) for cfg in cfgs.values()}) < 2:
+        return []
+    return list(dict.fromkeys(str(cfg.tag) for cfg in (pretrained_cfg(arch.removeprefix(TIMM), {}), *cfgs.values())))
 
 
 def with_tag(arch: str, tag: str) -> str:

@@ -49,7 +49,9 @@ def build_network(
     if network.arch.startswith(TIMM):
         name, args = described(network.arch, folder)
         loading = pretrained_args(network.arch, folder) if folder and network.weights == "pretrained" else {}
-        model = build_backbone(name, size, args | {"num_classes": classes, "in_chans": channels} | network.args | loading)
+        model = build_backbone(
+            name, size, args | {"num_classes": classes, "in_chans": channels} | network.args | loading
+        )
     else:
         model = _call(network.arch, classes, channels, size, network.args)
     if folder and network.weights not in (None, "pretrained"):

@@ -76,7 +76,9 @@ class ArmPlan:
             tag=None,
             weights=weights,
             digest_in_key=model.digest_in_key and weights == "pretrained",
-            crop_share=model.crop_share if model.crop and not model.resize and (backbone or model.crop_share != "auto") else None,
+            crop_share=model.crop_share
+            if model.crop and not model.resize and (backbone or model.crop_share != "auto")
+            else None,
             interpolation=model.interpolation if backbone or model.interpolation != "auto" else "bilinear",
         )
 

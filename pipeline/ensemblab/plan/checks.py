@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import product
-from os.path import exists  # unlike Path's, it does not raise for a name that is too long
+from os.path import exists
 from pathlib import Path
 
 from ensemblab.config.catalog import ARCHITECTURES, SOURCES, TIMM
@@ -190,7 +190,9 @@ def _network(cell: Cell, family: str, params: Params, networks: Path) -> Iterato
         if not exists(module.with_suffix(".py")) and not exists(module / "__init__.py"):
             yield f"{key}.arch: there is no {own[1].replace('.', '/')}.py in the study's networks/ folder"
     elif not TIMM_NAME.fullmatch(network.arch):
-        yield unknown(f"{key}.arch", network.arch, [*ARCHITECTURES, f"{TIMM}NAME", "hf-hub:OWNER/NAME", "module:function"])
+        yield unknown(
+            f"{key}.arch", network.arch, [*ARCHITECTURES, f"{TIMM}NAME", "hf-hub:OWNER/NAME", "module:function"]
+        )
     if family == "transfer" and network.weights is None and not network.arch.startswith(TIMM):
         yield f"{key}.weights: transfer starts from a file in networks/, or with `random` from the network as built"
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,8 +19,7 @@ from ensemblab.methods import batch_ensemble, ine, method_class, mimo, ste
 from ensemblab.models.build import build_network
 from ensemblab.models.dry_run import dry_run_network
 from ensemblab.models.weights import pin_published
-from ensemblab.sources.own import PHOTO_SIZE
-from ensemblab.sources.own import survey
+from ensemblab.sources.own import PHOTO_SIZE, survey
 from ensemblab.study import Study
 from ensemblab.training.method import Method
 
@@ -48,7 +48,8 @@ def dry_run_networks(plan: Plan, study: Study) -> None:
 
 def pin_weights(plan: Plan, study: Study) -> bool:
     """Download and record the published weights that the study has not recorded yet. Returns whether it had any."""
-    known, new = read_pins(study.networks), {}
+    known = read_pins(study.networks)
+    new: dict[str, Any] = {}
     for network in {job.network.model_dump_json(): job.network for job in plan.jobs}.values():
         if (network.weights == "pretrained" or network.arch.startswith(HUB)) and network.arch not in known | new:
             try:
@@ -84,8 +85,10 @@ def _as_built(network: Network, shape: Shape, folder: Path) -> tuple[bool, bool]
     """Whether a user's function gives trained weights, which no seed changes, and whether it freezes any."""
     with torch.random.fork_rng([]):
         one, other = (build_network(network.model_copy(update={"weights": None}), *shape, folder) for _ in range(2))
-    layers = [(a, b) for a, b in zip(one.modules(), other.modules(), strict=True) if isinstance(a, nn.Linear | nn.Conv2d)]
-    trained = any(torch.equal(a.weight, b.weight) and len(a.weight.unique()) > 2 for a, b in layers)
+    layers = [
+        (a, b) for a, b in zip(one.modules(), other.modules(), strict=True) if isinstance(a, nn.Linear | nn.Conv2d)
+    ]
+    trained = any(torch.equal(a.weight, b.get_parameter("weight")) and len(a.weight.unique()) > 2 for a, b in layers)
     return trained, not all(parameter.requires_grad for parameter in one.parameters())
 
 

@@ -45,7 +45,9 @@ def space(arm: ArmPlan, folder: str, params: Params) -> dict[str, Space]:
             inert.append(_inert(at_point(arm, point)))
     found = {name: values for name, values in arm.method.search.items() if name not in arm.pinned.union(*inert)}
     unused = set.intersection(*inert)
-    return {name: values for name, values in ({"lr": ANY_RATE} | found | asked).items() if values and name not in unused}
+    return {
+        name: values for name, values in ({"lr": ANY_RATE} | found | asked).items() if values and name not in unused
+    }
 
 
 def _inert(arm: ArmPlan) -> set[str]:

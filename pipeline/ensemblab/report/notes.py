@@ -1,7 +1,7 @@
 """What a reader must know before trusting a number. The page says each note once; a table's files repeat theirs."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -92,10 +92,11 @@ def caveats(findings: Findings, arms: Sequence[Arm]) -> Iterator[str]:
 
 def _mixtures(findings: Findings, arms: Sequence[Arm]) -> Iterator[str]:
     records = {run.record.job.name: run.record for arm in arms for result in arm.results for run in result.runs}
-    for kind, values in {
+    used: dict[str, Collection[str]] = {
         "precisions": {record.environment.precision for record in records.values()},
         "versions of torch": {record.environment.versions.get("torch", "?") for record in records.values()},
-    }.items():
+    }
+    for kind, values in used.items():
         if len(values) > 1:
             yield f"Mixed {kind}: these runs trained with {joined(sorted(values))}. Each run.json says which."
     loops = {record.job.revisions["loop"] for record in records.values()}

@@ -13,7 +13,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 
 from platformdirs import site_config_path, user_config_path
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from ensemblab.study import Study
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from distributed import Client, KilledWorker
 
@@ -99,7 +100,8 @@ class Cluster:
         future = self._client.submit(launch, task, placement, self._driver, workers=[address], pure=False)
         ended = asyncio.ensure_future(status())
         try:
-            await asyncio.wait([ended, lost], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [ended, lost]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             return ended.result() if ended.done() and not ended.cancelled() else None
         finally:
             ended.cancel()

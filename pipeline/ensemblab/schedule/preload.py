@@ -2,7 +2,6 @@
 
 import gc
 
-import ensemblab.cli.app  # noqa: F401  # each worker imports its driver's main module again
 from ensemblab.config.numerics import register, source_digest
 from ensemblab.config.specs import DataSpec, Job
 from ensemblab.methods import built_in
@@ -10,6 +9,8 @@ from ensemblab.schedule import job  # noqa: F401
 
 register()
 source_digest()
-for settings in (DataSpec, Job, *(method.Settings for method in built_in().values())):
-    settings.model_rebuild()
+DataSpec.model_rebuild()
+Job.model_rebuild()
+for method in built_in().values():
+    method.Settings.model_rebuild()
 gc.freeze()  # or each worker's collector would copy these pages by touching them

@@ -57,7 +57,8 @@ def launch(task: Task, placement: Placement, driver: Path) -> int:
             os.environ["PYTHONPATH"] = os.pathsep.join([str(SOURCE), *filter(None, paths)])
         # With this, a library that asks for a GPU as it is imported does not start CUDA, which no fork survives.
         os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-        multiprocessing.set_forkserver_preload([*task.preload, "ensemblab.schedule.preload"])
+        # Each worker imports its driver's main module again, which may be the command line's.
+        multiprocessing.set_forkserver_preload([*task.preload, "ensemblab.cli.app", "ensemblab.schedule.preload"])
         multiprocessing.current_process().daemon = False  # a Dask worker is one, and a daemon may have no children
         environment = placement.environment({**os.environ, **task.variables})
         process = context.Process(target=_work, args=(task, environment, driver))  # type: ignore[attr-defined]

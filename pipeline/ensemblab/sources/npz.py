@@ -138,7 +138,7 @@ def _labels(archive: Any, split: str, headers: dict[str, Header]) -> NDArray[Any
         return _text(values)
     if values.dtype.kind not in "biuf" or not np.isfinite(values).all() or (values % 1).any():
         raise UserError(f"{key} should hold whole numbers or class names, and its {values.dtype} values are neither.")
-    return values.astype(np.int64)
+    return np.asarray(values, np.int64)
 
 
 def _text(values: NDArray[Any]) -> NDArray[np.str_]:

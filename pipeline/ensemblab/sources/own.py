@@ -12,7 +12,7 @@ from ensemblab.config.pixels import Fit, Intensity
 from ensemblab.errors import UserError
 from ensemblab.sources.cache import ARCHIVE, unpacked
 from ensemblab.sources.columns import is_table
-from ensemblab.sources.decoding import list_photos, measure
+from ensemblab.sources.decoding import Photo, list_photos, measure
 from ensemblab.sources.folders import read_folder, read_test_folder
 from ensemblab.sources.images import UnreadableError
 from ensemblab.sources.listing import Listing, require_trained
@@ -55,15 +55,17 @@ def kind_of(path: Path) -> Kind:
 def list_own(
     path: Path, size: int | None, fit: Fit = "crop", intensity: Intensity = None, evaluation_only: bool = False
 ) -> Listing:
-    if (kind := kind_of(path)) == "npz":
+    if kind_of(path) == "npz":
         if intensity:
             raise UserError(f"`intensity` is for image files, and {path} holds arrays. Scale those before saving.")
         return list_npz(path, size, fit, evaluation_only)
-    if kind == "csv":
-        photos = list(read_table(path).values())
-    else:
-        photos = (read_test_folder if evaluation_only else read_folder)(path if path.is_dir() else unpacked(path))
-    return list_photos(photos, size or PHOTO_SIZE, fit=fit, intensity=intensity)
+    return list_photos(read_photos(path, evaluation_only), size or PHOTO_SIZE, fit=fit, intensity=intensity)
+
+
+def read_photos(path: Path, evaluation_only: bool = False) -> list[Photo]:
+    if kind_of(path) == "csv":
+        return list(read_table(path).values())
+    return (read_test_folder if evaluation_only else read_folder)(path if path.is_dir() else unpacked(path))
 
 
 def survey(path: Path) -> Survey:

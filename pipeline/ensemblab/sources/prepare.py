@@ -15,8 +15,8 @@ from ensemblab.data.folds import folds_file
 from ensemblab.data.store import DataInfo, array_file, read_array, seal
 from ensemblab.errors import UserError, warn
 from ensemblab.sources.assignments import identify, remembered
-from ensemblab.sources.describe import UNREADABLE, describe
 from ensemblab.sources.decoding import MUCH_CUT
+from ensemblab.sources.describe import UNREADABLE, describe
 from ensemblab.sources.listing import Indices, Listing, Pixels, require_trained, some
 from ensemblab.sources.npz import list_npz
 from ensemblab.sources.own import list_own
@@ -74,7 +74,9 @@ def _store(listing: Listing, spec: DataSpec, study: Study) -> tuple[DataInfo, Ab
     if spec.evaluation_only:
         if not count:
             raise UserError("There are no images.")
-        listing = replace(listing, splits=np.where((listing.splits == "test") | ("test" not in listing.splits), "test", ""))
+        listing = replace(
+            listing, splits=np.where((listing.splits == "test") | ("test" not in listing.splits), "test", "")
+        )
     else:
         require_trained(listing.classes, listing.labels, listing.splits)
     if spec.path:
@@ -93,17 +95,21 @@ def _store(listing: Listing, spec: DataSpec, study: Study) -> tuple[DataInfo, Ab
         with_folds(listing, spec, stored, chosen.groups, chosen.folds)
     elif not len(stored["val"]) and not chosen.upgraded and np.bincount(chosen.groups).max() > 1:
         for split in ("train", "test"):
-            np.save(array_file(folder, split, "groups"), np.unique(chosen.groups, return_inverse=True)[1][stored[split]])
+            np.save(
+                array_file(folder, split, "groups"), np.unique(chosen.groups, return_inverse=True)[1][stored[split]]
+            )
     if spec.folds:
         np.save(folds_file(folder), chosen.folds[np.concatenate([stored["train"], stored["test"]])])
-    info = seal(folder, [name for name, gone in zip(listing.classes, held, strict=True) if not gone], spec.fit, intensity)
+    info = seal(
+        folder, [name for name, gone in zip(listing.classes, held, strict=True) if not gone], spec.fit, intensity
+    )
     return info, describe(folder, listing, chosen, grouped=bool(spec.path or spec.folds))
 
 
 def _select_own(listing: Listing, spec: DataSpec, study: Study) -> tuple[Selection, Window, Reader]:
     """The images are decoded first, since their content decides their splits."""
-    count, sampled = len(listing.labels), {"limit": spec.limit and TRIAL_POOL * spec.limit, "unfamiliar": []}
-    pool = capped(listing, listing.splits, spec.model_copy(update=sampled))
+    sampled = spec.model_copy(update={"limit": spec.limit and TRIAL_POOL * spec.limit, "unfamiliar": []})
+    count, pool = len(listing.labels), capped(listing, listing.splits, sampled)
     intensity = listing.calibrate(pool["test" if spec.evaluation_only else "train"])
     wanted = np.sort(np.concatenate(list(pool.values())))
     images, unreadable = decode(study.data(spec.name), listing, wanted)

@@ -16,6 +16,7 @@ Spectra = NDArray[np.float32]  # (n, WAVES, WAVES): each image's lowest frequenc
 SIDE, WAVES = 32, 16
 COPY = 0.05  # the largest cosine distance between copies. benchmarks/duplicates.py measures both errors
 NEARER = 0.25  # relatives are also this much nearer than the images that merely look like them
+POWER = 0.7  # of each wave's strength
 TREES, LEAF, SAMPLE = 12, 128, 64
 EXPORTED = re.compile(r"([^/]+)\.rf\.\w+\.\w+$")  # Roboflow's name for each of up to 50 augmentations of a picture
 NUMBERED = re.compile(r"(.*?)(\d+)\.\w+")
@@ -26,7 +27,7 @@ class Relations:
 
     def __init__(self, listing: Listing, indices: Indices, pixels: Sequence[Pixels]) -> None:
         labels, names = listing.labels[indices], [listing.name(index) for index in indices]
-        spectra = np.fromiter(map(_spectrum, pixels), np.dtype((np.float32, (WAVES, WAVES))), len(indices))
+        spectra = np.stack([_spectrum(image) for image in pixels])
         self.identical = np.arange(len(listing.labels))
         self.identical[indices] = indices[first_alike(pixels)]
         sets = [*_exports(names, labels), *_clips(names, labels, spectra)]
@@ -68,12 +69,9 @@ def _detail(spectra: Spectra) -> Spectra:
     return _unit(np.sign(weighted) * np.abs(weighted) ** POWER).reshape(spectra.shape)
 
 
-POWER = 0.7
-
-
 def _distances(these: Spectra, those: Spectra) -> NDArray[np.float32]:
     """The least over the eight ways to turn and mirror a square. Mirroring negates every other wave."""
-    odd, flat = np.resize(np.float32([1, -1]), WAVES), these.reshape(len(these), -1)
+    odd, flat = np.resize(np.array([1, -1], np.float32), WAVES), these.reshape(len(these), -1)
     mirrored = (those, those * odd, those * odd[:, None], those * odd * odd[:, None])
     ways = np.stack([*mirrored, *(each.mT for each in mirrored)]).reshape(8 * len(those), -1)
     return np.asarray(1 - (ways @ flat.T).reshape(8, len(those), -1).max(axis=0).T)

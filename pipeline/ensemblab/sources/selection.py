@@ -112,7 +112,9 @@ def capped(listing: Listing, splits: Splits, spec: DataSpec) -> dict[str, Indice
 
     def members(among: Mask, split: str) -> Indices:
         found, rng = np.flatnonzero(among & (splits == split)), generator(spec.split_seed, f"{split} limit")
-        return found[sample(listing.labels[found], spec.limit, rng)] if spec.limit and len(found) > spec.limit else found
+        return (
+            found[sample(listing.labels[found], spec.limit, rng)] if spec.limit and len(found) > spec.limit else found
+        )
 
     held = unfamiliar(listing, spec)[listing.labels]
     stored = {split: members(~held, split) for split in SPLITS}

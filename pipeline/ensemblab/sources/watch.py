@@ -8,10 +8,10 @@ from ensemblab.config.outputs import MOVE_OUT, StageFolders
 from ensemblab.config.specs import DataSpec
 from ensemblab.errors import UserError
 from ensemblab.sources.columns import is_table
+from ensemblab.sources.decoding import Photo
 from ensemblab.sources.images import find_files, is_image
 from ensemblab.sources.listing import some
 from ensemblab.sources.own import kind_of
-from ensemblab.sources.decoding import Photo
 from ensemblab.sources.table import read_table
 from ensemblab.study import Study
 

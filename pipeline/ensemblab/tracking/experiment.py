@@ -96,7 +96,9 @@ class Run:
 
     def lacks_files(self) -> bool:
         own = self.store.artifacts
-        return self.active and not (any(own.glob(f"{self.id}/*/*")) if own else self.store.client.list_artifacts(self.id))
+        return self.active and not (
+            any(own.glob(f"{self.id}/*/*")) if own else self.store.client.list_artifacts(self.id)
+        )
 
     def log_files(self, folder: Path) -> None:
         if self.store.artifacts:

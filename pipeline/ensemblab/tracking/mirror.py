@@ -67,7 +67,7 @@ def mirror_folders(study: Study, store: Store, experiment: str | None) -> None:
 @contextmanager
 def mirroring_live(study: Study, store: Store) -> Iterator[None]:
     """`store.writing`, with the running jobs. A live file is removed once its job has ended and MLflow has it all."""
-    done = {}
+    done: dict[Path, Any] = {}
     with store.writing():
         for path in live_files(study):
             try:

@@ -52,7 +52,9 @@ def open_store(study: Study) -> Store:
                 MlflowClient(local_address(Path(folder)))
                 shutil.copyfile(Path(folder, DATABASE), scratch)
         client = MlflowClient(address)
-        return Store(client, _experiment(study, client, artifacts, shared), lock, None if shared else study.home / ARTIFACTS)
+        return Store(
+            client, _experiment(study, client, artifacts, shared), lock, None if shared else study.home / ARTIFACTS
+        )
 
 
 def _experiment(study: Study, client: "MlflowClient", artifacts: str | None, shared: bool) -> str:
@@ -60,8 +62,8 @@ def _experiment(study: Study, client: "MlflowClient", artifacts: str | None, sha
     asked = os.environ.get("MLFLOW_EXPERIMENT_NAME")
     name, mark = asked or study.home.name, ASKED_FOR if asked else STUDY + _identity(study)
     if not asked:
-        found = client.search_experiments(filter_string=f"tags.`{mark}` = 'true'" if shared else None)
-        found = [each for each in found if shared or each.artifact_location.endswith(f"/{ARTIFACTS}")]
+        listed = client.search_experiments(filter_string=f"tags.`{mark}` = 'true'" if shared else None)
+        found = [each for each in listed if shared or each.artifact_location.endswith(f"/{ARTIFACTS}")]
         if own := [each for each in found if shared or ASKED_FOR not in each.tags]:
             return str(min(own, key=lambda each: (each.name != name, each.creation_time)).experiment_id)
     for number in count(1):

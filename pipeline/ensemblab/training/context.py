@@ -18,8 +18,8 @@ from ensemblab.data.preprocessing import Preprocessing
 from ensemblab.data.store import SPLITS, Data, Split
 from ensemblab.data.transforms import Transform
 from ensemblab.errors import UserError, explain
-from ensemblab.models.classifier import Body
 from ensemblab.models.build import build_network
+from ensemblab.models.classifier import Body
 from ensemblab.runs.record import SplitName
 from ensemblab.training.device import Runtime
 from ensemblab.training.randomness import generator, reseed

@@ -55,7 +55,9 @@ class Runtime:
             torch.get_device_module(self.device).empty_cache()
 
 
-def set_up(precision: Precision = "auto", deterministic: bool = False, begun_in: UsedPrecision | None = None) -> Runtime:
+def set_up(
+    precision: Precision = "auto", deterministic: bool = False, begun_in: UsedPrecision | None = None
+) -> Runtime:
     """A resumed job keeps the precision that it was `begun_in` only on CUDA, where every precision is sound."""
     device = find_device()
     if device.type == "cuda":

@@ -126,8 +126,8 @@ def plot(panels: Sequence[Panel]) -> Sheet:
         axes.minorticks_off()
         axes.grid(color="#E8E8E8")
         handles.pop("", None)
-        place = {"loc": "upper center", "bbox_to_anchor": (0.42, -0.22), "labelspacing": 0.3, "columnspacing": 1}
-        axes.legend(handles.values(), handles, ncols=columns, fontsize=8, **place)
+        place = {"bbox_to_anchor": (0.42, -0.22), "labelspacing": 0.3, "columnspacing": 1}
+        axes.legend(handles.values(), handles, loc="upper center", ncols=columns, fontsize=8, **place)
     return sheet
 
 
