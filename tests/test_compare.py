@@ -126,7 +126,7 @@ def test_every_arm_has_rows_with_its_rate_at_the_same_budget_and_a_verdict_again
         teacher = run.record.job.teacher
         assert run.outcome.steps + (read_run(compared.run(teacher.run)).outcome.steps if teacher else 0) == 15
     table = (compared.reports / "tables" / "differences.csv").read_text(encoding="utf-8")
-    assert table.count(",Plain training,") == len(names) - 1
+    assert table.count(",Plain training,") == len(names)  # all others, and the deep ensemble
     assert "rebuilt,50% wrapped_{x}" in table
     assert r"50\% wrapped\_\{x\}" in (compared.reports / "tables" / "accuracy.tex").read_text(encoding="utf-8")
 

@@ -26,6 +26,7 @@ from ensemblab.report.build import build_report
 from ensemblab.study import Study
 from jobs import job_of, prepared, train, train_all
 from studies import REPOSITORY, edit_params
+from test_splits import picture
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 IN_PROSE = ("variants", "overrides", "arms", "students")  # their entries repeat other tables' keys
@@ -136,8 +137,7 @@ def test_the_readmes_commands_lead_from_photos_to_a_prediction(tmp_path, monkeyp
     init, export, predict = commands(PAGES[0])[:3]
     for colour, shade in itertools.product(("teal", "gold"), range(20)):
         (folder := tmp_path / "path/to/photos" / colour).mkdir(parents=True, exist_ok=True)
-        image = Image.new("RGB", (16, 16), colour)
-        image.putpixel((0, 0), (shade,) * 3)
+        image = Image.blend(Image.new("RGB", (16, 16), colour), picture(shade, 16), 0.3)
         image.save(folder / f"{shade}.png")
     monkeypatch.chdir(tmp_path)
     invoke([*init, "--hours", "0.0001"])

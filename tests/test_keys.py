@@ -8,10 +8,12 @@ import sys
 import pytest
 
 from ensemblab.config import source
+from ensemblab.config.keys import key
 from ensemblab.config.numerics import Numerics, register
 from ensemblab.config.settings import Network, Recipe
 from ensemblab.config.specs import Job, Teacher
 from ensemblab.methods import built_in, load
+from ensemblab.migrate.defaults import EARLIER
 from ensemblab.study import Study
 from studies import REPOSITORY, environment
 
@@ -36,7 +38,7 @@ def edited(folder, *edits):
         ("training/step.py", "        with torch.no_grad", "        # A comment.\n        with torch.no_grad", set()),
         ("training/loop.py", '"""The one training loop."""', '"""Another docstring."""', set()),
         ("training/loop.py", "no longer finite", "not finite", set()),
-        ("training/display.py", "BarColumn(),", "BarColumn(20),", set()),
+        ("schedule/display.py", "BarColumn(20),", "BarColumn(30),", set()),
         ("training/executor.py", "runs eagerly", "is eager", set()),
         ("methods/ine.py", 'label = "INE"', 'label = "In-Network"', set()),
         ("methods/ine.py", "-> tuple[Tensor, Tensor]:", "-> tuple:", set()),
@@ -73,7 +75,7 @@ def test_new_settings_at_their_defaults_change_no_key_and_a_changed_default_chan
     copied, tmp_path
 ):
     study, plan = copied
-    before = {job.name: study.job_spec(job.name).read_bytes() for job in plan.jobs}
+    before = {job.name: key(job) for job in plan.jobs}
     package = edited(
         tmp_path,
         ("config/specs.py", '    variant: str = ""\n', '    variant: str = ""\n    note: str | None = None\n'),
@@ -82,9 +84,14 @@ def test_new_settings_at_their_defaults_change_no_key_and_a_changed_default_chan
         ("methods/ste.py", "        p: Rate = 0.5", "        p: Rate = 0.25"),
     )
     variables = environment(PYTHONPATH=str(package.parent))
-    subprocess.run([sys.executable, "-m", "stages.plan"], cwd=study.root, env=variables, check=True)
-    assert json.loads((study.plan / "plan.json").read_bytes())["jobs"][0]["recipe"]["blur"] == 0
-    changed = {job.method for job in plan.jobs if study.job_spec(job.name).read_bytes() != before[job.name]}
+    keys = (
+        "import json; from ensemblab.config.keys import key; from ensemblab.stages.plan import Study, plan_study;"
+        "jobs = plan_study(Study.here()).jobs; assert jobs[0].recipe.blur == 0;"
+        "print(json.dumps({job.name: key(job) for job in jobs}))"
+    )
+    said = subprocess.check_output([sys.executable, "-c", keys], cwd=study.root, env=variables)
+    after = json.loads(said.splitlines()[-1])
+    changed = {job.method for job in plan.jobs if after[job.name] != before[job.name]}
     assert changed == {"ste_dropout", "ste_dropconnect"}
 
 
@@ -98,4 +105,9 @@ def test_the_register_lists_the_source_as_it_is_and_every_released_default():
     for name, defaults in register()["defaults"].items():
         fields = (specs.get(name) or load(name, REPOSITORY).Settings).model_fields
         now = {key: field.get_default(call_default_factory=True) for key, field in fields.items()}
-        assert {key: value for key, value in now.items() if not fields[key].is_required()} == defaults
+        earlier = {
+            k: v
+            for base in (specs.get(name) or load(name, REPOSITORY)).__mro__
+            for k, v in EARLIER.get(base, {}).items()
+        }
+        assert {key: value for key, value in now.items() if not fields[key].is_required()} | earlier == defaults

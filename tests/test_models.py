@@ -175,7 +175,7 @@ def test_frozen_layers_are_kept_on_request(surgery):
 def test_a_wholly_frozen_network_gets_trainable_heads_and_no_ste_layer():
     model = perceptron().requires_grad_(False)
     assert frozen(split_classifier(model, keep_frozen=True)) == ["0.weight", "0.bias", "2.weight", "2.bias"]
-    with pytest.raises(UserError, match="every hidden dense layer is frozen"):
+    with pytest.raises(UserError, match="Every hidden dense layer is frozen"):
         use_ste(model, keep_frozen=True)
 
 

@@ -217,8 +217,8 @@ def test_the_cifar_preset_has_the_released_recipe(model, budget, switch, swa, lr
     planned = jobs(plan_with({}, SHIPPED["ine-cifar"]))
     plus, average, fge = (planned[f"cifar100/{model}/{arm}/seed5"] for arm in ("ine_plus-plain", "swa", "fge"))
     assert plus.epochs == range(switch + 1, budget + 1)
-    assert (plus.recipe.lr, plus.ine.noise, plus.ine.objective) == (lr, noise, "kl")
-    assert (average.swa.start, average.swa.lr, fge.fge.cycle) == (*swa, cycle)
+    assert (plus.recipe.lr, plus.settings["noise"], plus.settings["objective"]) == (lr, noise, "kl")
+    assert (average.settings["start"], average.settings["swa_lr"], fge.settings["cycle"]) == (*swa, cycle)
 
 
 @pytest.mark.parametrize("preset", [name for name in SHIPPED if name != "default"])

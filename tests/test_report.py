@@ -270,7 +270,6 @@ def test_training_again_to_equal_logits_changes_neither_accuracy_tables_nor_summ
     before, after = contents(small[0]), contents(again)
     changed = {name for name in before if before[name] != after[name]}
     assert changed == {
-        "index.html",
         "runs.csv",
         "looks.json",
         *(f"tables/ste_time.{kind}" for kind in ("md", "tex", "tabular.tex", "csv")),

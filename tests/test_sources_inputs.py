@@ -59,7 +59,7 @@ def test_every_output_in_dvc_yaml_is_guarded(tmp_path):
     stages = [stage.get("do", stage) for stage in read_yaml(REPOSITORY / "dvc.yaml")["stages"].values()]
     outs = [out if isinstance(out, str) else next(iter(out)) for stage in stages for out in stage.get("outs", ())]
     unguarded = [out for out in outs if not StageFolders(Study.at(tmp_path)).holding(tmp_path / out)]
-    assert unguarded == ["stages/grids.json"]  # a file, which DVC keeps
+    assert unguarded == []
 
 
 @pytest.mark.parametrize(("inside", "way"), [("plan/photos", "direct"), ("links/toy/photos", "csv")])

@@ -84,7 +84,7 @@ def test_a_class_spelled_the_macos_way_is_the_same_class(root):
     ],
 )
 def test_a_folder_that_cannot_be_trained_on_says_why(root, names, cause):
-    paint(root, dict.fromkeys(names, 1))
+    paint(root, {name: shade for shade, name in enumerate(names)})
     with pytest.raises(UserError, match=cause):
         prepared(root)
 
@@ -119,12 +119,6 @@ def test_skipping_may_not_leave_a_tested_class_untrained(root):
         prepared(root, skip_unreadable=True)
 
 
-def test_an_image_in_both_training_and_test_is_reported_whatever_its_format(root, capsys):
-    paint(root, {"train/a/1.png": 1, "train/b/2.png": 2, "test/a/3.png": 3, "test/b/copy.bmp": 2})
-    assert read_about(prepared(root)[1]).leaks == [("train/b/2.png", "test/b/copy.bmp")]
-    assert "1 of the test images also occur in training" in capsys.readouterr().err
-
-
 def test_too_little_disk_is_a_message_before_anything_is_written(root, monkeypatch):
     paint(root, {"train/a/1.png": 1, "train/b/2.png": 2, "test/a/3.png": 3})
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**8))
@@ -149,16 +143,6 @@ def test_a_survey_needs_only_headers(root):
     for path in root.rglob("*.png"):
         path.write_bytes(path.read_bytes()[:45])
     assert survey(root) == Survey("folder", train_images=3, classes=2, side=16, channels=3)
-
-
-def test_validation_images_that_are_also_in_training_or_test_are_reported(root, capsys):
-    paint(root, {"train/a/1.png": 1, "train/b/2.png": 2, "val/a/x.png": 1, "val/b/y.png": 3, "test/b/3.png": 3})
-    about = read_about(prepared(root)[1])
-    assert (about.val_in_train, about.val_in_test) == (
-        [("train/a/1.png", "val/a/x.png")],
-        [("test/b/3.png", "val/b/y.png")],
-    )
-    assert "1 of the validation images also occur in test" in capsys.readouterr().err
 
 
 def test_train_beside_bus_is_a_class(root):

@@ -29,6 +29,13 @@ from jobs import job_of, prepared, train
 from studies import edit_params, make_study, tiny_params
 
 
+@pytest.fixture(autouse=True)
+def no_copies(monkeypatch):
+    """These few stripes are all copies of each other, which would leave nothing to split."""
+    monkeypatch.setattr("ensemblab.sources.related.COPY", -1)
+    monkeypatch.setattr("ensemblab.sources.related.first_alike", lambda images: np.arange(len(images)))
+
+
 def write(root, images):
     for name, pixels in images.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -74,7 +81,7 @@ def test_by_default_only_images_that_use_much_of_16_bits_keep_that_range(tmp_pat
 
 def test_intensity_leaves_8_bit_images_alone_and_says_so(tmp_path, capsys):
     names = ("train/a/1.png", "train/b/2.png", "test/a/3.png")
-    data, _ = stored(write(tmp_path / "photos", dict.fromkeys(names, halves(10, 90, "u1"))), intensity="auto")
+    data, _ = stored(write(tmp_path / "photos", {name: halves(10, 90, "u1") for name in names}), intensity="auto")
     assert data.test.images[0, 0, ::7, 0].tolist() == [10, 90]
     assert "intensity changes nothing" in capsys.readouterr().err
 

@@ -27,11 +27,12 @@ class Swept:
 
 
 def workspace(study):
-    """The files that are the user's, git's index among them, with their times."""
-    theirs = ("params.yaml", "dvc.lock", "plan", "data", "runs", "reports", "pipeline", ".git/index", ".git/HEAD")
+    """The files that are the user's, with their times, and what git's index holds beside the new splits."""
+    theirs = ("params.yaml", "dvc.lock", "plan", "data", "runs", "reports", "pipeline", ".git/HEAD")
     paths = [path for name in theirs for path in (study.root / name, *(study.root / name).rglob("*"))]
     files = [path for path in paths if path.is_file() and not {"sweeps", "__pycache__"} & set(path.parts)]
-    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+    staged = run(study, "git", "ls-files", "--stage", "--", ".", ":!splits").stdout
+    return staged, {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
 
 
 def table(study, name="ine.heads", file="table.csv"):

@@ -12,8 +12,8 @@ from ensemblab.errors import UserError
 from ensemblab.runs.record import Outcome, Record
 from ensemblab.study import Study
 from ensemblab.sweeps.experiments import (
+    Copy,
     check_own_data,
-    open_experiment,
     take_snapshot,
     warn_of_untracked_source,
 )
@@ -213,13 +213,11 @@ def test_a_grid_is_drawn_and_values_stay_text_in_a_spreadsheet(study, tmp_path):
 
 @pytest.mark.parametrize("name", ["networks/new.py", "methods/new.py", "ensemblab.lock"])
 def test_a_point_has_the_source_as_it_was_when_the_sweep_began(study, tmp_path, name):
-    point = points(study, "ine.heads=1,2")[0]
     (study.root / "methods").mkdir(exist_ok=True)
     (study.root / name).write_text("untracked")
     snapshot = take_snapshot(study, tmp_path)
     (study.root / name).write_text("edited later")
-    with open_experiment(snapshot, point, tmp_path) as experiment:
-        assert (experiment.pipeline.study.root / name).read_text() == "untracked"
+    assert (Copy(snapshot, tmp_path).study.root / name).read_text() == "untracked"
 
 
 def test_check_names_the_source_that_a_queued_experiment_would_lack(study, capsys):
@@ -245,8 +243,7 @@ def test_own_data_must_be_where_a_copy_of_the_study_finds_it(study, tmp_path):
     run(study, "dvc", "add", "toy.npz")
     snapshot = take_snapshot(study, tmp_path)
     check_own_data(snapshot, grid)
-    with open_experiment(snapshot, grid[0], tmp_path) as experiment:
-        assert (experiment.pipeline.study.root / "toy.npz").read_bytes() == (study.root / "toy.npz").read_bytes()
+    assert (Copy(snapshot, tmp_path).study.root / "toy.npz").read_bytes() == (study.root / "toy.npz").read_bytes()
     write_npz(study.root / "toy.npz", seed=1)
     with pytest.raises(UserError, match="has changed since `dvc add`"):
         take_snapshot(study, tmp_path)
@@ -268,8 +265,7 @@ def test_a_point_opens_again_where_git_ignores_the_reports(study, tmp_path):
     with open_experiment(snapshot, point, tmp_path) as experiment:
         (experiment.pipeline.study.root / "dvc.lock").write_text("schema: '2.0'\nstages: {}\n")
         experiment.save("message")
-    with open_experiment(snapshot, point, tmp_path) as experiment:
-        assert (experiment.pipeline.study.root / "dvc.lock").exists()
+    assert (Copy(snapshot, tmp_path).study.root / "dvc.lock").exists()
 
 
 def test_a_study_in_a_subfolder_of_its_repository_can_be_swept(study, tmp_path):

@@ -190,11 +190,7 @@ class Plan(Settings):
     searches: list[Search] = Field(default_factory=list)
     tutors: list[Job] = Field(default_factory=list)  # the teachers of students' trials, with their settings as written
     tuning_share: float = 1.0  # of the budget, for each trial
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_format_2(cls, plan: object) -> object:
-        return {key: value for key, value in plan.items() if key != "skipped"} if isinstance(plan, dict) else plan
+    skipped: JsonValue = Field(None, exclude=True)  # formats 1 and 2 listed the jobs that did not train
 
     @property
     def second_seeds(self) -> list[int]:

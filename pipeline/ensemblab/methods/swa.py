@@ -47,7 +47,7 @@ class Swa(Method):
         length = self.bench.steps_per_epoch
         self.steps_before = (self.start - epochs.start) * length
         starts = range(max(self.steps_before, 0), self.steps, length)
-        each = min(math.ceil(self.settings.points / len(starts)), length)
+        each = min(math.ceil(self.settings.points / max(len(starts), 1)), length)
         self.collected = {first + length * k // each for first in starts for k in range(1, each + 1)}
         self.has_batchnorm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in self.model.modules())
 

@@ -47,7 +47,7 @@ def make_plan(params: Params, study: Study) -> Plan:
     datasets: dict[str, Dataset | OwnDataset] = {**params.datasets, **params.own_datasets}
     limit = params.trial.images if params.trial else None
     specs = {
-        name: narrow(dataset, DataSpec, name=name, limit=limit, folds=params.folds, **evaluation.storage(params, name))
+        name: narrow(dataset, DataSpec, name=name, limit=limit, **evaluation.storage(params, name))
         for name, dataset in datasets.items()
     }
     job_of = _job_maker(params, specs, study)

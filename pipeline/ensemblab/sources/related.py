@@ -17,7 +17,8 @@ SIDE, WAVES = 32, 16
 COPY = 0.05  # the largest cosine distance between copies. benchmarks/duplicates.py measures both errors
 NEARER = 0.25  # relatives are also this much nearer than the images that merely look like them
 POWER = 0.7  # of each wave's strength
-TREES, LEAF, SAMPLE = 12, 128, 64
+TREES, LEAF = 12, 128
+SAMPLE, FEW = 256, 32  # the most and the fewest images from which to tell what a class looks like
 EXPORTED = re.compile(r"([^/]+)\.rf\.\w+\.\w+$")  # Roboflow's name for each of up to 50 augmentations of a picture
 NUMBERED = re.compile(r"(.*?)(\d+)\.\w+")
 
@@ -36,7 +37,8 @@ class Relations:
         # A set is a node of its own, so that it holds together whichever of its images are left out.
         nodes = len(self.identical) + np.arange(len(sets) + 1)
         in_sets = (np.stack([indices[each], np.full(len(each), nodes[number])]) for number, each in enumerate(sets))
-        self.edges, self.nodes = np.hstack([indices[_copies(spectra, labels)], *in_sets]), int(nodes[-1])
+        copies = (indices[pairs] for pairs in _copies(spectra, labels))
+        self.edges, self.nodes = np.hstack([*copies, *in_sets]), int(nodes[-1])
 
     def groups(self, among: Mask) -> Indices:
         """A number for each image, which it shares with those that it is related to through images `among` these."""
@@ -77,26 +79,23 @@ def _distances(these: Spectra, those: Spectra) -> NDArray[np.float32]:
     return np.asarray(1 - (ways @ flat.T).reshape(8, len(those), -1).max(axis=0).T)
 
 
-def _copies(spectra: Spectra, labels: Indices) -> Indices:
-    """Pairs of positions, (2, pairs). Only images in one leaf of a random projection tree are compared."""
-    rng, reach = generator(0, "copies"), np.full(len(spectra), COPY, np.float32)
+def _copies(spectra: Spectra, labels: Indices) -> Iterator[Indices]:
+    """Pairs of positions, (2, pairs), within each class. Only images in one leaf of a random tree are compared."""
+    rng = generator(0, "copies")
     for members in members_of(labels):
-        pool = members if len(members) > SAMPLE // 2 else np.arange(len(labels))
-        others = spectra[rng.choice(pool, min(SAMPLE, len(pool)), replace=False)]
-        for rows in np.array_split(members, len(members) // 4096 + 1):
-            if len(others) > SAMPLE // 4:  # where a quarter of a class is this near, that is what the class looks like
-                usual = np.sort(_distances(_detail(spectra[rows]), _detail(others)))[:, SAMPLE // 4]
-                reach[rows] = np.minimum(COPY, NEARER * usual)
-    detail = np.concatenate([_detail(part) for part in np.array_split(spectra, len(spectra) // 4096 + 1)])
-    unturned = np.abs(detail[:, :8, :8]) + np.abs(detail[:, :8, :8]).mT
-    points, pairs = _unit(unturned), [np.zeros((2, 0), np.int64)]
-    for _ in range(TREES if len(spectra) > LEAF else 1):
-        for leaf in _leaves(points, np.arange(len(spectra)), rng):
-            near = _distances(detail[leaf], detail[leaf]) < np.minimum.outer(reach[leaf], reach[leaf])
-            np.fill_diagonal(near, False)
-            if near.any():
-                pairs.append(leaf[np.argwhere(near & (near.cumsum(axis=1) <= 3)).T])  # a few each join them all
-    return np.hstack(pairs)
+        pool = members if len(members) >= FEW else np.arange(len(labels))
+        others = _detail(spectra[rng.choice(pool, min(SAMPLE, len(pool)), replace=False)])
+        parts = [_detail(spectra[rows]) for rows in np.array_split(members, len(members) // 4096 + 1)]
+        detail, reach = np.concatenate(parts), np.full(len(members), COPY)
+        if len(others) >= FEW:  # where a quarter of a class is this near, that is what the class looks like
+            usual = np.concatenate([np.sort(_distances(part, others))[:, len(others) // 4] for part in parts])
+            reach = np.minimum(COPY, NEARER * usual)
+        points = _unit(np.abs(detail[:, :8, :8]) + np.abs(detail[:, :8, :8]).mT)  # the same however it is turned
+        for _ in range(TREES if len(members) > LEAF else 1):
+            for leaf in _leaves(points, np.arange(len(members)), rng):
+                near = _distances(detail[leaf], detail[leaf]) < np.minimum.outer(reach[leaf], reach[leaf])
+                np.fill_diagonal(near, False)
+                yield members[leaf[np.argwhere(near & (near.cumsum(axis=1) <= 3)).T]]  # a few each join them all
 
 
 def _leaves(points: NDArray[np.float32], rows: Indices, rng: np.random.Generator) -> Iterator[Indices]:
@@ -125,7 +124,7 @@ def _clips(names: list[str], labels: Indices, spectra: Spectra) -> Iterator[Indi
         for row in members:
             if found := NUMBERED.fullmatch(names[row]):
                 series.setdefault(found[1], []).append((int(found[2]), row))
-        others = rng.permutation(members)[: 4 * SAMPLE]
+        others = rng.permutation(members)[:SAMPLE]
         for frames in (np.array([row for _, row in sorted(each)]) for each in series.values() if len(each) > 2):
             if len(outside := np.setdiff1d(others, frames)):
                 coarse = _unit(spectra[frames, :8, :8])

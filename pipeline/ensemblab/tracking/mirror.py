@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 from ensemblab.config.choices import read_choices
 from ensemblab.config.format1 import SECTIONS
 from ensemblab.config.plan import read_plan
+from ensemblab.config.specs import OWN
 from ensemblab.errors import UserError
 from ensemblab.runs.folder import read_run
 from ensemblab.runs.live import live_files, read_live, unowned
@@ -113,7 +114,9 @@ def mirror_run(store: Store, record: Record, history: list[Row]) -> None:
     }
     settings = {**job.model_dump(), "data": record.data.model_dump(exclude={"name"})}
     # The papers' methods' settings also keep the names that they have in params.yaml, such as `ine.heads`.
-    settings |= {name: dict(section) for name in SECTIONS if (section := getattr(job, name))}
+    for section, names in SECTIONS.items():
+        if section in job.code.lower() and not job.code.startswith(OWN):
+            settings[section] = {name: job.settings.get(setting) for name, setting in names.items()}
     run.update(_as_text(tags), _as_text(dict(_flatten(settings, "."))), outcome.metrics if outcome else {})
     run.set_status(record.status.replace("diverged", "failed").upper(), outcome.finished if outcome else None)
 

@@ -57,7 +57,7 @@ class Snapshot:
             "gradient": optimizer.velocities if optimizer.recipe.momentum else optimizer.parameters,
             "update": optimizer.parameters,
         }
-        counted = {self.step.losses, *optimizer.buffers, *optimizer.parameters}
+        counted = {self.step.losses, *optimizer.state_dict().values(), *optimizer.parameters}
         kinds["other state"] = [each for each in self.tensors if each.is_floating_point() and each not in counted]
 
         def change(tensor: Tensor) -> Tensor:
