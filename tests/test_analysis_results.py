@@ -198,4 +198,4 @@ def test_published_figures_stand_beside_the_full_size_preset_with_their_budgets(
         ("MIMO", "82.0", "0.690", "not given"),
         ("Deep ensemble", "82.7", "0.666", "4×"),
     ]
-    assert [tuple(row.entries[column].text for column in (0, 4, 5, 6)) for row in table.rows] == expected[:shown]
+    assert [tuple(row.entries[column].text for column in (0, -4, -3, -2)) for row in table.rows] == expected[:shown]

@@ -62,7 +62,7 @@ def test_test_curves_change_no_result_and_a_resumed_job_keeps_its_curves(unvalid
     resumed = train(study, plan, job)
     assert (default.heldout, resumed.heldout) == ("train", "test")
     assert resumed.outcome.weights == default.outcome.weights
-    last = read_run(study.run(job.name)).history()[-1]
+    *_, last = (row for row in read_run(study.run(job.name)).history() if "ensemble_accuracy" in row)
     assert last["ensemble_accuracy"] == pytest.approx(resumed.outcome.metrics["test_accuracy"])
 
 

@@ -13,6 +13,7 @@ STAGES = read_yaml(REPOSITORY / "dvc.yaml")["stages"]
 # What cannot change a stage's output, and why.
 EXEMPT = {
     "pipeline/ensemblab/errors.py": "only words failures",
+    "pipeline/ensemblab/commands.py": "only tells git of a new file",
     "pipeline/ensemblab/study.py": "only names paths",
     "pipeline/ensemblab/config": "whatever it decides is in the spec, which is a dependency",
 }
@@ -23,7 +24,7 @@ def source_of(module):
     return f"{path}/__init__.py" if (REPOSITORY / path).is_dir() else f"{path}.py"
 
 
-@pytest.mark.parametrize(("name", "entry"), [("download", "prepare"), ("link", "links"), ("ingest", "prepare")])
+@pytest.mark.parametrize(("name", "entry"), [("download", "prepare"), ("link", "watch"), ("ingest", "prepare")])
 def test_a_data_stage_depends_on_all_the_source_that_it_imports(name, entry):
     graph = grimp.build_graph("ensemblab", exclude_type_checking_imports=True, cache_dir=None)
     imported = set(map(source_of, graph.find_upstream_modules(f"ensemblab.sources.{entry}")))

@@ -103,11 +103,8 @@ def test_the_register_lists_the_source_as_it_is_and_every_released_default():
     assert {f"{kind.__module__}.{kind.__name__}" for kind in built_in().values()} <= {f"ensemblab.{p}" for p in listed}
     assert len(set(listed.values())) == len(listed)
     for name, defaults in register()["defaults"].items():
-        fields = (specs.get(name) or load(name, REPOSITORY).Settings).model_fields
+        kind = specs.get(name) or load(name, REPOSITORY)
+        fields = getattr(kind, "Settings", kind).model_fields
         now = {key: field.get_default(call_default_factory=True) for key, field in fields.items()}
-        earlier = {
-            k: v
-            for base in (specs.get(name) or load(name, REPOSITORY)).__mro__
-            for k, v in EARLIER.get(base, {}).items()
-        }
+        earlier = {k: v for base in kind.__mro__ for k, v in EARLIER.get(base, {}).items()}
         assert {key: value for key, value in now.items() if not fields[key].is_required()} | earlier == defaults

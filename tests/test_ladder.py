@@ -75,10 +75,10 @@ def test_another_setting_moves_by_a_quarter_of_its_range_for_as_long_as_that_hel
 
 @pytest.mark.parametrize(
     ("space", "written", "tried"),
-    [(["a", "b", "c"], "b", {"a", "b", "c"}), (Range(1, 3), 1, {1, 2, 3}), (Range(0.0, 1.0), None, {None, 0.5, 0.25})],
+    [(["a", "b", "c"], "b", {"a", "b", "c"}), (Range(1, 5), 1, {1, 2, 3}), (Range(0.0, 1.0), None, {None, 0.5, 0.25})],
 )
 def test_lists_whole_numbers_and_unset_values_are_searched(space, written, tried):
-    ladder = climb(lambda lr, x: peak_at(0.1)(lr) + (x == 2), 12, {"x": space}, x=written)
+    ladder = climb(lambda lr, x: peak_at(0.1)(lr) + (x == 2), 9, {"x": space}, x=written)
     assert {point["x"] for point in ladder.points} >= tried
 
 

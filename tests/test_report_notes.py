@@ -59,7 +59,7 @@ def test_runs_that_other_code_trained_are_named(finished):
 def test_leaks_and_skipped_files_are_counted_without_their_paths(tmp_path):
     about = {"leaks": [("/photos/a.jpg", "/photos/b.jpg")], "skipped": ["/photos/c.jpg", "/photos/d.jpg"]}
     found = notes(*finished_study(tmp_path, params(seeds=[1]), about=about), "sgd")
-    assert "1 pair of identical training and test images" in found
+    assert "1 pair of related training and test images" in found
     assert "2 unreadable files" in found
     assert "/photos" not in found
 

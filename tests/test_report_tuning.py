@@ -33,7 +33,7 @@ def tuned(folder, moves, winner, **ranges):
         ([0.316, 0.0316], 2, {}, True),
         ([], 0, {}, True),
         ([0.3], 1, {"lr": [0.1, 0.3, 0.9]}, True),  # 0.9 is listed, but was not tried
-        ([], 0, {"lr": None, "momentum": [0.5, 0.9]}, False),
+        ([], 0, {"lr": "pinned", "momentum": [0.5, 0.9]}, False),
     ],
 )
 def test_a_rate_is_flagged_unless_a_higher_and_a_lower_one_were_tried(tmp_path, rates, winner, ranges, flagged):

@@ -191,7 +191,7 @@ def test_a_trials_cap_keeps_the_rare_class():
 
 def test_a_trial_smaller_than_the_class_list_keeps_the_whole_list(tmp_path):
     arrays = {
-        "train_images": np.arange(200, dtype="u1").repeat(64).reshape(200, 8, 8),
+        "train_images": np.random.default_rng(0).integers(0, 256, (200, 8, 8), np.uint8),
         "train_labels": np.arange(200) % 40,
     }
     info = prepared(tmp_path, arrays, limit=16, validation=0.05).info

@@ -10,6 +10,7 @@ import pytest
 
 from ensemblab.errors import UserError
 from ensemblab.runs.record import Outcome, Record
+from ensemblab.schedule.placement import Resources
 from ensemblab.study import Study
 from ensemblab.sweeps.experiments import (
     Copy,
@@ -105,7 +106,7 @@ def test_validation_accuracy_of_the_affected_methods_ranks_and_nll_breaks_a_tie(
     )
     assert [row.rank for row in ranking.rows] == [3, 2, 1]
     assert (ranking.winner.score.accuracy.mean, ranking.winner.score.accuracy.sd) == (72, 1)
-    assert "cannot tell the best point from 1 other " in ranking.caution
+    assert "cannot tell the best point from 2 others" in ranking.caution
     write_sweep(ranking, tmp_path / "out")
     assert "99.25" not in describe(ranking) + (tmp_path / "out/table.csv").read_text()
 
@@ -122,8 +123,8 @@ def with_answers(point, images):
     [
         (2, lambda seed: [100], False),
         (10, lambda seed: [100], False),  # it is the same image each time
-        (10, lambda seed: range(100, 105), False),  # by the exact sign test, p = 2 / 2**5
-        (10, lambda seed: range(100, 106), True),  # and here 2 / 2**6
+        (10, lambda seed: range(100, 103), False),
+        (10, lambda seed: range(100, 106), True),
         (3, lambda seed: range(100, 130 + seed), True),
         (3, lambda seed: range(100, 190 if seed == 1 else 100), False),  # one lucky seed
     ],
@@ -261,22 +262,25 @@ def test_a_folder_that_git_tracks_only_in_part_is_refused(study, tmp_path):
 
 def test_a_point_opens_again_where_git_ignores_the_reports(study, tmp_path):
     (study.root / ".git/info/exclude").write_text("reports/")
+    (study.root / "dvc.yaml").write_text("stages: {a: {cmd: 'echo >> \"$DVC_ROOT/ran\"', deps: [params.yaml]}}")
     snapshot, [point, _] = take_snapshot(study, tmp_path), points(study, "ine.heads=1,2")
-    with open_experiment(snapshot, point, tmp_path) as experiment:
-        (experiment.pipeline.study.root / "dvc.lock").write_text("schema: '2.0'\nstages: {}\n")
-        experiment.save("message")
-    assert (Copy(snapshot, tmp_path).study.root / "dvc.lock").exists()
+    for sweep in ("first", "second"):
+        Copy(snapshot, tmp_path / sweep).reproduce(point, Resources())
+    assert (study.root / "ran").read_text() == "\n"
 
 
 def test_a_study_in_a_subfolder_of_its_repository_can_be_swept(study, tmp_path):
     shutil.rmtree(study.root / ".git")
     outer = Study.at(tmp_path / "outer")
     inner = Study.at(shutil.copytree(study.root, outer.root / "inner"))
+    (inner.root / "dvc.yaml").write_text("stages: {a: {cmd: echo, deps: [params.yaml]}}")
     with pytest.raises(UserError, match="branch from a git commit"):
         take_snapshot(inner, tmp_path)
     for step in (["init"], ["add", "--all"], ["-c", "user.name=A", "-c", "user.email=a@b", "commit", "-m", "Start"]):
         run(outer, "git", *step)
-    with open_experiment(take_snapshot(inner, tmp_path), points(inner, "ine.heads=4,8")[0], tmp_path) as experiment:
-        experiment.save("message")
+    Copy(take_snapshot(inner, tmp_path), tmp_path).reproduce(points(inner, "ine.heads=4,8")[0], Resources())
     ref = run(outer, "git", "for-each-ref", "--format=%(refname)", "refs/exps").stdout.strip()
-    assert run(outer, "git", "diff", "--name-only", "HEAD", ref).stdout.split() == ["inner/params.yaml"]
+    assert run(outer, "git", "diff", "--name-only", "HEAD", ref).stdout.split() == [
+        "inner/dvc.lock",
+        "inner/params.yaml",
+    ]

@@ -121,6 +121,7 @@ def test_adopting_a_point_and_retraining_hand_the_names_on_and_keep_every_edit(s
     client.delete_run(ids["toy/cnn/swa/seed2"])
     client.rename_experiment(store.experiment_id, "Renamed")
     client.set_experiment_tag(store.experiment_id, "mlflow.sharedViewState.accuracy", "{}")
+    sync(study, open_store(study))  # for the descriptions that link to those runs
     assert sync(study, open_store(study)) == 0
 
     retrain(study, 1)

@@ -53,7 +53,7 @@ def links(study):
 def browser():
     if not CHROMIUM:
         pytest.skip("Chromium is not installed")
-    expect.set_options(timeout=120_000)
+    expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
 
@@ -62,7 +62,7 @@ def browser():
 def page(browser):
     """Of a browser that has never seen MLflow."""
     with browser.new_context(viewport={"width": 1366, "height": 900}) as context:
-        context.set_default_timeout(120_000)
+        context.set_default_timeout(60_000)
         yield context.new_page()
 
 
@@ -125,7 +125,7 @@ def test_a_sweep_leads_to_its_plot_its_points_by_rank_and_their_runs(links, page
     page.goto(links["Sweep ine.heads"])
     expect(page.get_by_text("ensemblab set ine.heads=1 && dvc repro")).to_be_visible()
     follow(page, page.get_by_role("link", name="plot.png"))
-    expect(page.locator("img[src^='blob:']")).to_have_js_property("naturalWidth", 40)
+    expect(page.get_by_role("img", name="plot.png")).to_have_js_property("naturalWidth", 40)
     page.go_back()
     follow(page, page.get_by_role("link", name="Compare the points"))
     expect(cell(page, f"{INE} (ine.heads=1)", "params.`ine.heads`")).to_have_text("1")

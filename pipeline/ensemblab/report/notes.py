@@ -113,10 +113,11 @@ def _of_data(about: About | None, label: str, listed: str) -> Iterator[str]:
         yield f"It is unknown whether training images leak into the test set of {label}: {listed} is missing."
         return
     for kind, found, noun, harm in (
-        ("Leak", about.leaks, "pair", " of identical training and test images"),
-        ("Leak", about.val_in_train, "pair", " of identical training and validation images, which flatters the latter"),
-        ("Leak", about.val_in_test, "pair", " of identical validation and test images, so choices have seen test data"),
+        ("Leak", about.leaks, "pair", " of related training and test images"),
+        ("Leak", about.val_in_train, "pair", " of related training and validation images, which flatters the latter"),
+        ("Leak", about.val_in_test, "pair", " of related validation and test images, so choices have seen test data"),
         ("Skipped", about.skipped, "unreadable file", ""),
+        ("Left out", about.left_out, "image", " that would leak into another split, or that have two labels"),
         ("Blank", about.blank, "image", " stored as nearly one colour"),
         ("Cut", about.cut, "image", " that lost much to the centre cut, which `fit: pad` avoids"),
     ):

@@ -14,7 +14,7 @@ from pathlib import Path
 from ensemblab.errors import UserError
 from ensemblab.sources.images import SUFFIXES, is_image
 from ensemblab.sources.listing import some
-from ensemblab.sources.names import INVISIBLE, SPLIT_NAMES
+from ensemblab.sources.names import ID, INVISIBLE, SPLIT_NAMES
 
 # The first of a column's patterns that the header has finds it. Case, spaces, - and _ do not count.
 NAMES = {
@@ -23,11 +23,10 @@ NAMES = {
     "split": ["split", "subset"],
     "group": ["group", "groupid"],
 }
-_ID = "(ids?|no|nr|num|number|name|code|key|idx|index|u?uid|instanceuid)"
 _PEOPLE, _THINGS = "patient|subject|participant|donor", "case|lesion|slide|video|clip"
 GROUP_NAMES = [  # the widest groups first
-    f"(anon|id)?({_PEOPLE})s?{_ID}?|(person|individual|animal|pat|pt|subj){_ID}|pid|mrn",
-    f"(id)?({_THINGS})s?{_ID}?|(study|exam|series|scan|specimen|wsi|session|recording|sequence|seq|track){_ID}",
+    f"(anon|id)?({_PEOPLE})s?{ID}?|(person|individual|animal|pat|pt|subj){ID}|pid|mrn",
+    f"(id)?({_THINGS})s?{ID}?|(study|exam|series|scan|specimen|wsi|session|recording|sequence|seq|track){ID}",
 ]
 ONE_HOT_TABLE = "_classes.csv"
 HEADER_WITHIN = 20  # rows, to allow for a title above it
@@ -52,14 +51,13 @@ class Columns:
     one_hot: tuple[int, ...] = ()
     guess: str = ""  # for a warning
 
-    def id_places(self, rows: list[Row]) -> dict[str, int]:
-        """By name. A column such as `case` that has only two values is a finding, and no id."""
+    @property
+    def id_places(self) -> dict[str, int]:
+        """By name."""
         found = {"group": self.places["group"]} if "group" in self.places else {}
         for pattern in GROUP_NAMES:
             for place in sorted({*_matching(self.header, pattern)} - {*self.places.values(), *self.one_hot}):
-                values = {cells[place] for _, cells in rows} - {""}
-                if len(values) > 2 or _matching([self.header[place]], f".+{_ID}"):
-                    found[self.header[place].lower()] = place
+                found[self.header[place].lower()] = place
         return found
 
     def cells(self, row: list[str]) -> dict[str, str]:
@@ -152,8 +150,8 @@ def _find_header(readings: Mapping[str, list[Row]], file: Path) -> tuple[str, in
             sample = [cells for _, cells in rows[number + (not lists_image) : 2 * HEADER_WITHIN]]
             if lists_image == (find is _headerless) and (columns := find(cells, sample, file)):
                 return reading, line + (not lists_image), columns
-            if lists_image:
-                break
+            if lists_image or (find is _headerless and any(map(_PATH_AND_REST.fullmatch, cells))):
+                break  # such a row is no title, so this separator is not the file's
     return None
 
 
@@ -171,7 +169,7 @@ def _unlabelled(header: list[str], sample: list[list[str]], file: Path) -> Colum
     rest = [place for place, name in enumerate(header) if name and place not in places.values()]
     bits = {place: [_bit("".join(row[place : place + 1])) for row in sample] for place in rest}
     one_hot = [place for place in rest if 2 * bits[place].count(None) < len(sample)]  # a slip is told by its line
-    if len(one_hot := [place for place in one_hot if place not in {*ids} & {*_matching(header, f".+{_ID}")}]) > 1:
+    if len(one_hot := [place for place in one_hot if place not in {*ids} & {*_matching(header, f".+{ID}")}]) > 1:
         return Columns(header, places, tuple(one_hot))
     if len(rest := [place for place in rest if place not in ids] or rest) != 1:
         return None

@@ -12,6 +12,7 @@ from ensemblab.sources.listing import some
 SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLIT_NAMES |= {"val": "val", "valid": "val", "validation": "val"}
 MISSING = {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "none", "unknown", "missing", "-", "?", ".", "-1"}
+ID = "(ids?|no|nr|num|number|name|code|key|idx|index|u?uid|instanceuid)"  # how the name of an id column may end
 INVISIBLE = re.compile("[\0-\x08\x0e-\x1b\x7f\xad\u200b\u2060\ufeff]")
 
 
@@ -46,7 +47,9 @@ def find_groups(ids: Sequence[Mapping[str, str]], labels: Sequence[str]) -> list
         values = ["" if key in MISSING else f"{column} {key}" for key in keys]
         known = {(value, label) for value, label in zip(values, labels, strict=True) if value}
         joined = _joined(groups, values) if any(groups) else values
-        if column != "group" and len(known) == len(dict(known)) == len(set(dict(known).values())) == len(set(labels)):
+        if len(dict(known)) <= 2 and not re.fullmatch(f"group|.+{ID}", column):
+            warn(f"`{column}` has at most two values, so it is taken for a finding, and is not used for splitting")
+        elif column != "group" and len(known) == len(dict(known)) == len(set(dict(known).values())) == len(set(labels)):
             warn(f"each class has one `{column}`, so no test image can be of another `{column}` than training's")
         elif any(groups) and _largest(joined) > max(_largest(groups), len(ids) / 2):  # such as each patient's lesion 1
             warn(f"`{column}` is not used for splitting, since with it most images would be in one group")

@@ -76,7 +76,7 @@ def read_table(file: Path, *, quiet: bool = False, split: str = "train") -> dict
     """
     columns, rows = read_rows(file)
     rows = [(line, cells + [""] * (len(columns.header) - len(cells))) for line, cells in rows]
-    ids = columns.id_places(rows)
+    ids = columns.id_places
     used = sorted({*columns.places.values(), *columns.one_hot, *ids.values()})
     if not quiet and (unused := [name for place, name in enumerate(columns.header) if name and place not in used]):
         warn(f"{file}: these columns are not read: {some(unused)}")

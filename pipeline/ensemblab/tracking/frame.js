@@ -9,8 +9,9 @@ if (location.protocol === "blob:") {
     `${site}/#/compare-runs?runs=${list(ids)}&experiments=${list([mlflow.experiment])}&${mode}`;
 
   const dialog = document.body.appendChild(document.createElement("dialog"));
-  dialog.innerHTML = `<form method="dialog"><p>To open this file, Ctrl-click or ⌘-click its link, or paste this address in a new tab.</p>
-    <input readonly size="60"> <button>Close</button></form>`;
+  dialog.innerHTML = `<p>To open this file, Ctrl-click or ⌘-click its link, or paste this address in a new tab.</p>
+    <input readonly size="60"> <button>Close</button>`;
+  dialog.querySelector("button").onclick = () => dialog.close(); // the frame allows no forms
 
   for (const style of document.querySelectorAll("style")) style.textContent = style.textContent.replaceAll(":target", ".target");
   const reveal = (id) => {
