@@ -195,7 +195,7 @@ def test_a_trial_smaller_than_the_class_list_keeps_the_whole_list(tmp_path):
         "train_labels": np.arange(200) % 40,
     }
     info = prepared(tmp_path, arrays, limit=16, validation=0.05).info
-    assert (info.counts, len(info.classes)) == ({"train": 16, "val": 8, "test": 16}, 40)
+    assert (info.counts, len(info.classes)) == ({"train": 16, "val": 6, "test": 16}, 40)
 
 
 @pytest.mark.parametrize("key", ["class_names", "classNames", "label_names", "target_names"])

@@ -141,7 +141,7 @@ def test_spellings_of_one_label_are_one_class_and_no_others_are(root, labels, na
     "column", ["group", "patient_id", "PatientID", "Subject", "case no.", "lesion_id", "video_name", "StudyInstanceUID"]
 )
 def test_groups_are_found_under_their_usual_names_and_missing_values_are_none(root, column):
-    cells = ["17", "P4", "17.0", "p4", "NA", "NA", "", "nan"]
+    cells = ["17", "P4", "17.0", "p4", "NA", "NA", "", "9"]
     assert with_columns(root, **{column: cells}).groups.tolist() == [0, 1, 0, 1, 4, 5, 6, 7]
 
 

@@ -280,7 +280,8 @@ def test_a_study_in_a_subfolder_of_its_repository_can_be_swept(study, tmp_path):
         run(outer, "git", *step)
     Copy(take_snapshot(inner, tmp_path), tmp_path).reproduce(points(inner, "ine.heads=4,8")[0], Resources())
     ref = run(outer, "git", "for-each-ref", "--format=%(refname)", "refs/exps").stdout.strip()
-    assert run(outer, "git", "diff", "--name-only", "HEAD", ref).stdout.split() == [
+    changed = run(outer, "git", "diff", "--name-only", "HEAD", ref).stdout.split()
+    assert changed == [
         "inner/dvc.lock",
         "inner/params.yaml",
     ]

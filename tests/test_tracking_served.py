@@ -149,7 +149,7 @@ def test_the_reports_links_work_inside_mlflows_frame(study, links, page):
         difference.click(modifiers=["ControlOrMeta"])
     for arm, seed in product(("ine-plain", "sgd"), "12"):
         expect(opened.value.get_by_text(f"toy/cnn/{arm}/seed{seed}", exact=True).first).to_be_attached()
-    page.goto(file)
+    (page := page.context.new_page()).goto(file)
     expect(page.locator(".mlflow-ShowArtifactPage")).to_contain_text('"accuracy"')
 
 

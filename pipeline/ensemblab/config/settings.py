@@ -69,3 +69,4 @@ class Recipe(Settings):
     jitter: Annotated[float, Field(ge=0, le=1)] = 0.0
     mixup: Weight = 0.0
     cutmix: Weight = 0.0
+    seed_offset: Seed = 0

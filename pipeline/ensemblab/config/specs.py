@@ -37,6 +37,7 @@ class DataSpec(Settings):
     unfamiliar: list[str] = Field(default_factory=list)
     evaluation_only: bool = False
     test_curves: bool = False
+    label_noise: float = 0.0
 
     @property
     def stages(self) -> list[str]:
@@ -101,6 +102,11 @@ class Job(Settings):
             update={"run": f"{self.teacher.run.rpartition('/')[0]}/seed{seed}"}
         )
         return self.model_copy(update={"seed": seed, "teacher": teacher})
+
+    @property
+    def random_seed(self) -> int:
+        """What its weights, batches and noise are drawn from."""
+        return self.seed + self.recipe.seed_offset
 
     def value(self, name: str) -> JsonValue:
         """Of a key of its recipe, or one of its method's settings."""

@@ -108,14 +108,14 @@ class McDropout(Method):
 
     @torch.no_grad()
     def _thinned(self, network: nn.Module) -> nn.Module:
-        thinned = Thinned(network, self.settings.passes, self.bench.job.seed).eval()
+        thinned = Thinned(network, self.settings.passes, self.bench.job.random_seed).eval()
         thinned(next(self.bench.feeds["train"].in_order(2)))  # draws the masks
         return thinned
 
     @classmethod
     def surgery(cls, job: Job, classes: int) -> Callable[[nn.Module], nn.Module]:
         build = super().surgery(job, classes)
-        return lambda network: Thinned(build(network), 2, job.seed)
+        return lambda network: Thinned(build(network), 2, job.random_seed)
 
 
 def _dropouts(model: nn.Module) -> dict[str, nn.Dropout | nn.Dropout1d | nn.Dropout2d]:

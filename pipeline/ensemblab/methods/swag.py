@@ -46,7 +46,7 @@ class Swag(Swa):
 
     def draws(self) -> Iterator[Tensor]:
         """Eq. 1: w̄ + √s · (σ ⊙ z₁ + D z₂ / √(K − 1)), as flat vectors."""
-        mean, random = _flat(self.average), generator(self.bench.job.seed, "swag")
+        mean, random = _flat(self.average), generator(self.bench.job.random_seed, "swag")
         sigma = (self.squares - mean.square()).clamp(min=0).sqrt()
         d = torch.stack([_flat(self.predictor([name])) for name in self.deviations.values()])
         for _ in range(self.settings.samples):

@@ -122,6 +122,8 @@ def _references(params: Params) -> Iterator[str]:
     for name, dataset in params.datasets.items():
         if dataset.source not in SOURCES:
             yield unknown(f"datasets.{name}.source", dataset.source, SOURCES)
+        if dataset.label_noise and params.folds:
+            yield f"datasets.{name}.label_noise: `folds` would test on the randomised labels. Leave one of them out"
     compared = [*(method for method, info in METHODS.items() if info.compared), *compare.names(params)]
     yield from (unknown("skip", method, compared) for method in params.skip if method not in compared)
     family: str

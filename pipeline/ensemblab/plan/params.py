@@ -42,6 +42,7 @@ class Splitting(Labelled):
 class Dataset(Splitting):
     source: str
     test_curves: bool = False
+    label_noise: Rate = 0.0
 
 
 class OwnDataset(Splitting):

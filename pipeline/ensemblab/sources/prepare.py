@@ -12,6 +12,7 @@ from ensemblab.config.pixels import Window
 from ensemblab.config.specs import DataSpec
 from ensemblab.data.about import About
 from ensemblab.data.folds import folds_file
+from ensemblab.data.splits import generator
 from ensemblab.data.store import DataInfo, array_file, read_array, seal
 from ensemblab.errors import UserError, warn
 from ensemblab.sources.assignments import identify, remembered
@@ -87,6 +88,9 @@ def _store(listing: Listing, spec: DataSpec, study: Study) -> tuple[DataInfo, Ab
         intensity, read = None, listing.read
     held, stored = unfamiliar(listing, spec), chosen.stored
     renumbered = np.argsort(np.argsort(held, kind="stable"))[listing.labels]  # the classes that are kept come first
+    rng, train = generator(spec.split_seed, "label noise"), stored["train"]
+    noisy = rng.permutation(train)[: round(spec.label_noise * len(train))]
+    renumbered[noisy] = rng.integers((~held).sum(), size=len(noisy))
     write_images(folder, replace(listing, labels=renumbered, read=read), stored)
     if not spec.path:
         indices = np.concatenate([stored[split] for split in ("train", "test", "val")])

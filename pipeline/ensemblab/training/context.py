@@ -57,7 +57,7 @@ class JobContext:
         self.heldout: SplitName = "val" if len(data.val) else "test" if test_curves else "train"
         self.scored = [split for split in ("val", "test") if data.info.counts[split]]
         self._networks, self._teacher = networks, teacher
-        reseed(job.seed, "weights")
+        reseed(job.random_seed, "weights")
         self.preprocessing, network = self._build()
         network = _fastest_layout(network, self.preprocessing, len(data.info.classes), job, runtime)
         self.network = network.to(runtime.device)
@@ -78,7 +78,7 @@ class JobContext:
         # A CPU gains nothing from larger batches, and equal bits cannot depend on free memory.
         self._sizes_batches = runtime.device.type == "cuda" and not job.deterministic
         self._largest_batch = 4096 if self._sizes_batches else recipe.batch_size
-        reseed(job.seed, "method")  # for the layers that the method is about to add
+        reseed(job.random_seed, "method")  # for the layers that the method is about to add
 
     @property
     def steps_per_epoch(self) -> int:
@@ -91,7 +91,7 @@ class JobContext:
     def another_network(self, draw: int) -> nn.Module:
         """`network` as it started, on the CPU, but with other values for whatever of it was random."""
         with torch.random.fork_rng([]):
-            torch.set_rng_state(generator(self.job.seed, "other weights", draw).get_state())
+            torch.set_rng_state(generator(self.job.random_seed, "other weights", draw).get_state())
             return self._build()[1]
 
     def heldout_logits(self, model: nn.Module) -> Tensor:
@@ -106,9 +106,9 @@ class JobContext:
     @torch.no_grad()
     def refresh_batchnorm(self, model: nn.Module, draw: int) -> None:
         """Recompute BatchNorm's statistics on one augmented pass, for weights that training never had."""
-        reseed(self.job.seed, "batchnorm noise", draw)
+        reseed(self.job.random_seed, "batchnorm noise", draw)
         with self.runtime.autocast():
-            update_bn(self.feeds["train"].shuffled(generator(self.job.seed, "batchnorm", draw)), model)
+            update_bn(self.feeds["train"].shuffled(generator(self.job.random_seed, "batchnorm", draw)), model)
 
     @torch.no_grad()
     def _predict(self, model: nn.Module, feed: Feed) -> Tensor:

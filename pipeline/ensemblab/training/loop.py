@@ -71,11 +71,11 @@ class Trainer:
     def load_epoch(self, epoch: int) -> Tensor:
         """Returns its draws."""
         self.method.model.train()
-        draws = self.step.feed.draw(generator(self.job.seed, "batches", epoch))
+        draws = self.step.feed.draw(generator(self.job.random_seed, "batches", epoch))
         draws[0] = self.method.arrange_images(draws[0])
         self.step.load(draws, self.optimizer.steps)
         self.executor.prepare()  # last, since the hooks above may have changed what the step reads
-        reseed(self.job.seed, "noise", epoch)
+        reseed(self.job.random_seed, "noise", epoch)
         return draws
 
     def train_epoch(self, epoch: int) -> tuple[Tensor, Tensor]:
