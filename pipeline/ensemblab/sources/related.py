@@ -14,8 +14,10 @@ from ensemblab.sources.listing import Indices, Listing, Pixels
 
 Spectra = NDArray[np.float32]  # (n, WAVES, WAVES): each image's lowest frequencies
 SIDE, WAVES = 32, 16
-COPY = 0.05  # the largest cosine distance between copies. benchmarks/duplicates.py measures both errors
+COPY = 0.2  # the largest cosine distance between copies. benchmarks/duplicates.py measures both kinds of error
 NEARER = 0.25  # relatives are also this much nearer than the images that merely look like them
+NEIGHBOURS = 8  # an image's eighth nearest is taken for one of those
+FLOOR = 0.08  # the share of its reach that an image keeps among any number of neighbours, such as a still clip's frames
 POWER = 0.7  # of each wave's strength
 TREES, LEAF = 12, 128
 SAMPLE, FEW = 256, 32  # the most and the fewest images from which to tell what a class looks like
@@ -80,22 +82,35 @@ def _distances(these: Spectra, those: Spectra) -> NDArray[np.float32]:
 
 
 def _copies(spectra: Spectra, labels: Indices) -> Iterator[Indices]:
-    """Pairs of positions, (2, pairs), within each class. Only images in one leaf of a random tree are compared."""
+    """Pairs of positions, (2, pairs), within each class."""
     rng = generator(0, "copies")
     for members in members_of(labels):
         pool = members if len(members) >= FEW else np.arange(len(labels))
         others = _detail(spectra[rng.choice(pool, min(SAMPLE, len(pool)), replace=False)])
         parts = [_detail(spectra[rows]) for rows in np.array_split(members, len(members) // 4096 + 1)]
-        detail, reach = np.concatenate(parts), np.full(len(members), COPY)
+        reach = np.full(len(members), COPY)
         if len(others) >= FEW:  # where a quarter of a class is this near, that is what the class looks like
             usual = np.concatenate([np.sort(_distances(part, others))[:, len(others) // 4] for part in parts])
             reach = np.minimum(COPY, NEARER * usual)
-        points = _unit(np.abs(detail[:, :8, :8]) + np.abs(detail[:, :8, :8]).mT)  # the same however it is turned
-        for _ in range(TREES if len(members) > LEAF else 1):
-            for leaf in _leaves(points, np.arange(len(members)), rng):
-                near = _distances(detail[leaf], detail[leaf]) < np.minimum.outer(reach[leaf], reach[leaf])
-                np.fill_diagonal(near, False)
-                yield members[leaf[np.argwhere(near & (near.cumsum(axis=1) <= 3)).T]]  # a few each join them all
+        yield members[_near_pairs(np.concatenate(parts), reach, rng)]
+
+
+def _near_pairs(detail: Spectra, reach: NDArray[np.float64], rng: np.random.Generator) -> Indices:
+    """Within the `reach` of both, which shrinks among near neighbours. Only a random tree's leaves are searched."""
+    points = _unit(np.abs(detail[:, :8, :8]) + np.abs(detail[:, :8, :8]).mT)  # the same however it is turned
+    pairs, gaps, least = [], [], FLOOR * reach
+    for _ in range(TREES if len(detail) > LEAF else 1):
+        for leaf in _leaves(points, np.arange(len(detail)), rng):
+            distances = _distances(detail[leaf], detail[leaf])
+            np.fill_diagonal(distances, np.inf)
+            nearest = np.argsort(distances)[:, :NEIGHBOURS]
+            distances = np.take_along_axis(distances, nearest, axis=1)
+            reach[leaf] = np.minimum(reach[leaf], np.maximum(least[leaf], NEARER * distances[:, -1]))
+            rows, columns = np.nonzero(distances < reach[leaf, None])
+            pairs.append(leaf[np.stack([rows, nearest[rows, columns]])])
+            gaps.append(distances[rows, columns])
+    found = np.hstack(pairs)
+    return found[:, np.concatenate(gaps) < reach[found].min(axis=0)]
 
 
 def _leaves(points: NDArray[np.float32], rows: Indices, rng: np.random.Generator) -> Iterator[Indices]:

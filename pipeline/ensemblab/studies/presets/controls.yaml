@@ -1,6 +1,6 @@
 # Tests: ensemblab itself, offline. Two effects that the literature is sure of must come out `better`: weight averaging
 #   on the clean labels, and dropout on the noisy ones. Plain training with other seeds must not.
-# Costs: 40 jobs and 800 epochs on 4,000 images: a few minutes on 2 cores.
+# Costs: 40 jobs and 1,000 epochs on 4,000 images: a few minutes on 2 cores.
 
 title: Controls
 seeds: [11, 12, 13, 14, 15]
@@ -16,7 +16,7 @@ models:
     arch: mlp
     args: {width: 256}
     epochs: 20
-    lr: 0.05
+    lr: 0.1
     schedule: constant
     momentum: 0.9
     weight_decay: 0.0
@@ -32,6 +32,9 @@ compare:
     ema: {window: 0.25, label: Weight averaging}
     dropout: {dropout: 0.5, restore_best: false}
     again: {method: plain, seed_offset: 1000, label: "Plain training, other seeds"}
+
+overrides:
+  - {dataset: noisy, lr: 0.03, epochs: 30}
 
 tuning:
   trials: 0               # the settings were fixed on validation images, with the seeds 1 to 3
