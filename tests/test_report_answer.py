@@ -125,7 +125,7 @@ def test_a_null_result_says_what_it_rules_out_or_is_equivalent_within_the_margin
 
 
 def test_an_interval_that_excludes_zero_without_a_verdict_is_said_to_lean(tmp_path):
-    findings = contest(tmp_path, [range(30)] * 3, [range(43), range(48), range(53)], params(skip=["deep_ensemble"]))
+    findings = contest(tmp_path, [range(30)] * 3, [range(39), range(44), range(49)], params(skip=["deep_ensemble"]))
     [swa] = (c for c in findings.comparisons if c.arm.key == "swa")
     assert swa.difference.interval[1] < 0
     assert entries_of(swa)[4].text == "undecided: leans worse"
