@@ -102,8 +102,10 @@ def trainer_of(study, job, scratch, runtime=None, method=None, graphs=None):
     return Trainer((method or method_class(job, study.root))(bench), graphs)
 
 
-def train_until_killed(study, plan, job, steps):
+def train_until_killed(study, plan, job, steps, variables):
     """For a process of its own, which checkpoints every epoch and is killed after this many steps."""
+    os.environ.clear()  # it has those of whichever test started the fork server
+    os.environ.update(variables)
     checkpoint.WORK_PER_SAVE = 0
     real_update = Optimizer.update
 

@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -144,7 +144,7 @@ def test_the_manuals_slurm_script_admits_only_its_own_certificate_and_outlives_a
             [keys] = (tmp_path / ".ensemblab").glob("tls.*")
             assert keys.stat().st_mode & 0o077 == 0
             family = psutil.Process(shell.pid).children(recursive=True)
-            ports = [link.laddr.port for each in family for link in each.net_connections() if link.status == "LISTEN"]
+            ports = [port for each in family for port in listening(each)]
             answers = list(map(answer_in_the_clear, ports))
             assert len(answers) >= 3  # the scheduler's, the nanny's and the worker's, besides Dask's HTTP ports
             assert {answer[:12] for answer in answers} <= {b"", b"HTTP/1.1 404"}, answers
@@ -156,6 +156,12 @@ def test_the_manuals_slurm_script_admits_only_its_own_certificate_and_outlives_a
         assert "a: its worker went away" in shell.communicate(timeout=240)[0]
     assert (tmp_path / "a").exists()
     assert not Path(keys).exists()
+
+
+def listening(process):
+    with suppress(psutil.NoSuchProcess):  # the mocks' `sleep`s come and go
+        return [link.laddr.port for link in process.net_connections() if link.status == "LISTEN"]
+    return []
 
 
 def answer_in_the_clear(port):

@@ -24,7 +24,7 @@ from tasks import wait_until
 def kill_after(study, plan, job, steps):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["ensemblab.schedule.preload"])
-    process = context.Process(target=train_until_killed, args=(study, plan, job, steps))
+    process = context.Process(target=train_until_killed, args=(study, plan, job, steps, dict(os.environ)))
     process.start()
     process.join()
     assert process.exitcode == -signal.SIGKILL

@@ -308,3 +308,13 @@ def test_no_name_in_splits_csv_is_a_formula(tmp_path):
     prepared(save(tmp_path / "photos", images), tmp_path)
     table = pd.read_csv(tmp_path / "data/own/about/splits.csv")
     assert (set(table.label), set(table.path)) == ({"'=1+1", "-1"}, {f"./{name}" for name in images})
+
+
+def test_label_noise_changes_only_training_labels(tmp_path):
+    def labels(name, **settings):
+        prepare(DataSpec(name=name, source="fashion-sample", validation=0.2, **settings), Study.at(tmp_path))
+        return {split: getattr(read_data(tmp_path / "data" / name), split).labels for split in SPLITS}
+
+    clean, noisy = labels("clean"), labels("noisy", label_noise=0.4)
+    changed = {split: np.mean(clean[split] != noisy[split]) for split in SPLITS}
+    assert changed == {"train": pytest.approx(0.4 * 0.9, abs=0.01), "val": 0, "test": 0}  # a tenth draw their own class

@@ -98,7 +98,7 @@ def test_sync_rebuilds_the_sweep_from_dvcs_experiments(swept, copied, recorded):
             (run.info.run_name, names.get(run.data.tags.get(PARENT)), run.data.tags.get("rank")): (
                 run.data.params,
                 run.data.metrics,
-                [file.path for file in client.list_artifacts(run.info.run_id)],
+                {file.path for file in client.list_artifacts(run.info.run_id)} - {"points.json"},
             )
             for run in runs
         }
@@ -159,7 +159,7 @@ def test_a_second_grid_leaves_the_results_alone_and_replaces_the_ranks_and_the_c
     run(copied, "git", "add", "--all")
     run(copied, "git", "-c", "user.name=A", "-c", "user.email=a@localhost", "commit", "--message", "A sweep")
     before = workspace(copied)
-    assert {"dvc.lock", "runs.csv", "logits.safetensors"} <= {path.name for path in before}
+    assert {"dvc.lock", "runs.csv", "logits.safetensors"} <= {path.name for path in before[1]}
     run(copied, "ensemblab", "sweep", "ine.heads=4,8", "-j", "1")
     assert workspace(copied) == before
     points = [run.data for run in mlflow_runs(copied)[1] if run.data.tags["method"] == "sweep_point"]
@@ -189,6 +189,7 @@ def test_a_queued_experiment_runs_the_code_it_was_queued_with_and_reuses_the_tea
     source.write_text(original + witness.format("edited later"))
     run(copied, "dvc", "exp", "run", "--run-all")
     assert (copied.root / "version").read_text() == "as queued"
-    [trained] = mlflow_runs(copied)[1]
-    assert (trained.data.tags["method"], trained.data.tags["dvc_experiment"]) == ("ine", "noisy")
-    assert (trained.data.params["ine.noise"], trained.info.status) == ("0.5", "FINISHED")
+    runs = mlflow_runs(copied)[1]
+    assert sorted(run.data.tags["method"] for run in runs) == ["ine", "ine_plus"]
+    found = {(run.data.tags["dvc_experiment"], run.data.params["ine.noise"], run.info.status) for run in runs}
+    assert found == {("noisy", "0.5", "FINISHED")}

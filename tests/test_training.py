@@ -220,3 +220,13 @@ def test_runs_from_other_settings_or_another_teacher_are_refused(copied):
     train(study, plan, changed(job_of(plan, "sgd_teacher"), recipe__lr=0.01))
     with pytest.raises(UserError, match=r"(?s)sgd_teacher/seed1: trained with other settings.*fge.*another teacher"):
         read_planned(study, plan)
+
+
+def test_an_offset_gives_the_run_of_the_seed_that_much_higher(copied):
+    study, plan = copied
+    job = job_of(plan, "sgd")
+    first, second, offset = (
+        train(study, plan, changed(job, **changes)).outcome.weights
+        for changes in ({}, {"seed": 8}, {"recipe__seed_offset": 7})
+    )
+    assert first != second == offset

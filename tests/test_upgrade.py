@@ -2,23 +2,26 @@
 
 fixtures/format1-study.zip is 0.1's, with its copy of the code. format2-study.zip is 0.2's, and is tuned. They have
 DVC's cache and the checkpoint; only git's history, the bundled sample and the reports' pages and figures are left
-out. Never regenerate them.
+out. format2-leaks.zip is 0.2's too, on 20 pictures and a copy of each, and has no cache. Never regenerate them.
 """
 
 import json
 import re
 import zipfile
 
+import pandas as pd
 import pytest
 
 from ensemblab import __version__
 from ensemblab.config.plan import read_plan
+from ensemblab.data.store import read_info
 from ensemblab.errors import UserError
 from ensemblab.migrate import upgrade
 from ensemblab.runs.folder import read_run
 from ensemblab.study import Study
-from jobs import tune_and_train
+from jobs import prepared, tune_and_train
 from studies import REPOSITORY, edit_params, run
+from test_splits import plain, save, straddling
 
 OFF = {"ENSEMBLAB_MIRROR": "off"}
 
@@ -135,3 +138,31 @@ def test_a_tuned_study_of_format_2_keeps_its_runs_trials_choices_sweep_and_check
     assert study.params.read_bytes() == written
     edit_params(study, seeds=[1], ine__heads=1)  # a point of its sweep, which only DVC's cache has
     assert tune_and_train(study)[1] == []
+
+
+def test_a_study_whose_splits_leak_keeps_them_and_is_told_so(tmp_path):
+    def splits():
+        prepared(study)
+        table = pd.read_csv(study.data("own") / "about" / "splits.csv")
+        return dict(zip(table.path, table.split, strict=True))
+
+    study = unpacked("format2-leaks.zip", tmp_path / "old study")
+    stored, found = read_info(study.data("own")).fingerprint, upgrade.preview(study)
+    assert "keeps the splits of own, WHICH LEAK" in found.describe()
+    upgrade.apply(study, found, set_aside=False)
+    before = splits()
+    assert (read_info(study.data("own")).fingerprint, tune_and_train(study)[1]) == (stored, [])
+    assert straddling(before) > 0
+    save(study.root / "photos", plain(range(20, 23)))
+    assert before.items() < splits().items()
+    edit_params(study, own_datasets__own__split_seed=1)
+    assert straddling(splits()) == 0
+
+
+def test_an_upgrade_without_the_images_names_them_and_changes_nothing(tmp_path):
+    study = unpacked("format2-leaks.zip", tmp_path / "old study")
+    (study.root / "photos").rename(tmp_path / "unmounted")
+    before = files(study)
+    with pytest.raises(UserError, match="photos"):
+        upgrade.preview(study)
+    assert files(study) == before

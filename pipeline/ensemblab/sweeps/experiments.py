@@ -145,7 +145,7 @@ class Copy:
             git("restore", "--staged", "--worktree", "--source", earlier[0], "--", *kept, ":(exclude)reports/sweeps")
             dvc(self.study.root, "checkout", "--force", "--allow-missing")
         self._repro(point, asked)
-        tree = git.tree(lambda path: path.parts[0] in ("params.yaml", *RESULTS))
+        tree = git.tree(lambda path: path.parts[0] in ("params.yaml", "splits", *RESULTS))
         ref = _ref(snapshot.baseline, name)
         if ref not in earlier or git("rev-parse", f"{ref}^{{tree}}") != tree:
             _point_at(git, ref, tree, snapshot.baseline, f"ensemblab sweep {point.label}")

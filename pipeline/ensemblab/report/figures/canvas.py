@@ -117,7 +117,7 @@ def plot(panels: Sequence[Panel]) -> Sheet:
     named = [[line.label for line in lines if line.label] for lines in drawn]
     columns = 1 if any(len(label) > 21 for labels in named for label in labels) else 2
     foot = 0.55 + 0.16 * math.ceil(max(map(len, named)) / columns)
-    sheet, every = cells(len(panels), 2 if len(panels) == 4 else 3, (WIDTH, 2.2 + foot), (0.68, foot, 2.7, 1.8))
+    sheet, every = cells(len(panels), 2 if len(panels) == 4 else 3, (WIDTH, 2.3 + foot), (0.68, foot, 2.7, 1.8))
     for axes, panel, lines in zip(every, panels, drawn, strict=True):
         handles = {fitted(line.label, 50): _draw(axes, line) for line in lines}
         whole = all(float(x).is_integer() for line in lines for x in line.points)
