@@ -64,8 +64,8 @@ def test_workers_with_other_versions_are_refused(running, tmp_path, monkeypatch,
 
     monkeypatch.setattr(Client, "nthreads", nthreads)
     monkeypatch.setattr(cluster, "CENSUS_SECONDS", 0)
-    monkeypatch.setattr(cluster, "versions", lambda: {**theirs, "torch": "2.11.0"})
-    with pytest.raises(UserError, match=r"(?s)cannot run the study.*127.0.0.1:\d+ has torch .*, not 2.11.0"):
+    monkeypatch.setattr(cluster, "versions", lambda: {**theirs, "torch": "1.0.0"})
+    with pytest.raises(UserError, match=r"(?s)cannot run the study.*127.0.0.1:\d+ has torch .*, not 1.0.0"):
         run_tasks(tmp_path, {"a": "touch a"}, running[0])
     assert not (tmp_path / "a").exists()
 
