@@ -81,6 +81,23 @@ def moving_clips(root):
     )
 
 
+def stretched(root):
+    shapes = {".png": (160, 120), " square.jpg": (96, 96)}
+    return save(
+        root, {f"{'ab'[n % 2]}/p{n}{end}": picture(n).resize(shapes[end]) for n in range(100) for end in shapes}
+    )
+
+
+def many_copies(root):
+    names = [(n, f"{'ab'[n % 2]}/p{n} {'x' * copy}.png") for n in range(10) for copy in range(20)]
+    return save(root, {name: noisy(picture(n), seed, 6) for seed, (n, name) in enumerate(names)})
+
+
+def long_clips(root):
+    frames = [(n, frame) for n in range(10) for frame in range(40)]
+    return save(root, {f"{'ab'[n % 2]}/p{n}/{f}_rgb.png": noisy(picture(n), 99 * n + f, 6) for n, f in frames})
+
+
 def patients(root, column="patient_id"):
     save(root, {f"p{n // 4}-{n}.png": picture(n) for n in range(160)})
     rows = [f"p{n // 4}-{n}.png,{'ab'[n // 4 % 2]},{n // 4}" for n in range(160)]
@@ -91,7 +108,7 @@ def patients(root, column="patient_id"):
 def prepared(source, study, **settings):
     """Each image's split, by its path."""
     study = Study.at(study) if not isinstance(study, Study) else study
-    prepare(DataSpec(name="own", path=str(source), **{"size": 32, **settings}), study)
+    prepare(DataSpec(name="own", path=str(source), **{"size": 32, "fit": "pad", **settings}), study)
     table = pd.read_csv(study.data("own") / "about" / "splits.csv")
     assert list(table) == ["path", "label", "split"]
     return dict(zip(table.path, table.split, strict=True))
@@ -111,6 +128,7 @@ def share(splits, split):
 
 
 KINDS = [copies, smaller, augmented, augmented_and_renamed, still_clips, still_clips_in_one_folder, moving_clips]
+KINDS += [stretched, many_copies, long_clips]
 
 
 @pytest.mark.parametrize("kind", [*KINDS, patients])
@@ -135,7 +153,7 @@ def test_related_images_share_a_split_a_fold_and_a_side_of_tunings_hold_out(tmp_
         assert not train & val
 
 
-@pytest.mark.parametrize("column", ["subject", "case", "lesion_id", "Video"])
+@pytest.mark.parametrize("column", ["subject", "case", "lesion_id", "Video", "patient_nbr", "sample_id"])
 def test_other_names_for_a_patient_are_groups_too(tmp_path, column):
     assert straddling(prepared(patients(tmp_path / "photos", column), tmp_path, size=8)) == 0
 
@@ -159,6 +177,35 @@ def test_parts_from_one_line_are_not_taken_for_copies(tmp_path, products):
     assert [share(splits, split) for split in SPLITS] == [0.72, 0.08, 0.2]
     groups = read_about(tmp_path / "data" / "own").test_groups
     assert len(groups) - len(set(groups)) <= 4  # of 40: a few parts have their flaw in the same place
+
+
+def test_relatives_share_a_split_whatever_their_labels(tmp_path):
+    frames = {f"{'ab'[f // 10]}/p{n}_{f:04}.png": noisy(picture(n), 99 * n + f) for n in range(12) for f in range(20)}
+    relabelled = {f"{'ba'[n % 2]}/p{n}.jpg": picture(n).resize((48, 48)) for n in range(20, 60)}
+    splits = prepared(save(tmp_path / "photos", frames | plain(range(20, 60)) | relabelled), tmp_path)
+    assert (straddling(splits), set(splits.values())) == (0, {"train", "val", "test"})
+
+
+@pytest.mark.parametrize("cameras", [1, 2, 4])
+def test_numbered_photos_are_no_clip_and_a_stray_changes_nothing(tmp_path, cameras):
+    sample, photos = np.load(SAMPLE), {}
+    for label, folder in ((1, "trousers"), (7, "sneakers")):
+        for n, pixels in enumerate(sample["train_images"][sample["train_labels"] == label][:200]):
+            tint = np.asarray(picture(n % cameras, 28).convert("L")) // 2
+            photos[f"{folder}/{'wxyz'[n % cameras]}{n}.png"] = Image.fromarray(pixels // 2 + tint)
+    before = prepared(save(tmp_path / "photos", photos), tmp_path)
+    after = prepared(save(tmp_path / "photos", {"trousers/stray.png": picture(0)}), tmp_path)
+    assert before.items() < after.items()
+    assert read_about(tmp_path / "data" / "own").class_counts["test"] == pytest.approx([40, 40], abs=2)
+    assert len(set(read_about(tmp_path / "data" / "own").test_groups or range(80))) > 70
+
+
+def test_black_bars_make_no_images_alike(tmp_path):
+    def bright(n):
+        return Image.eval(picture(n), lambda value: 190 + value // 4).resize((128, 64 if n % 20 < 2 else 128))
+
+    given = {f"{'test' if n < 40 else 'train'}/{'ab'[n % 2]}/p{n}.png": bright(n) for n in range(200)}
+    assert "left out" not in prepared(save(tmp_path / "photos", given), tmp_path).values()
 
 
 def test_a_given_test_set_stands_and_its_copies_are_left_out_and_listed(tmp_path, capsys):

@@ -25,8 +25,8 @@ NAMES = {
 }
 _PEOPLE, _THINGS = "patient|subject|participant|donor", "case|lesion|slide|video|clip"
 GROUP_NAMES = [  # the widest groups first
-    f"(anon|id)?({_PEOPLE})s?{ID}?|(person|individual|animal|pat|pt|subj){ID}|pid|mrn",
-    f"(id)?({_THINGS})s?{ID}?|(study|exam|series|scan|specimen|wsi|session|recording|sequence|seq|track){ID}",
+    f"(anon|id)?({_PEOPLE})s?{ID}?|(person|user|individual|animal|pat|pt|subj){ID}|pid|mrn",
+    f"(id)?({_THINGS})s?{ID}?|(study|exam|series|scan|sample|specimen|wsi|session|recording|sequence|seq|track){ID}",
 ]
 ONE_HOT_TABLE = "_classes.csv"
 HEADER_WITHIN = 20  # rows, to allow for a title above it

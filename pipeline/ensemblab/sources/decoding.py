@@ -27,6 +27,7 @@ MUCH_CUT = 0.4  # of an image. A square takes a quarter off a 4:3 photo, and a t
 
 T = TypeVar("T")
 Flaws = dict[int, list[Flaw]]
+Padded = dict[int, tuple[float, float]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +79,7 @@ def list_photos(
         groups=groups,
         files=decoder.paths,
         flaws=decoder.flaws,
+        padded=decoder.padded,
         calibrate=decoder.calibrate,
     )
 
@@ -88,19 +90,19 @@ def list_arrays(
     """Every image of `stacks` has `shape`, and is stored as it is unless `size` is given."""
     splits = np.repeat(list(stacks), [len(stack.labels) for stack in stacks.values()])
     starts = {split: int(np.argmax(splits == split)) for split in stacks if split in splits}
-    stored, flaws = (size, size, shape[2]) if size else shape, Flaws()
+    stored, flaws, padded = (size, size, shape[2]) if size else shape, Flaws(), Padded()
 
     def read(indices: Indices) -> Iterator[Pixels]:
         wanted = np.bincount(indices, minlength=len(splits))
         for index, pixels in enumerate(image for stack in stacks.values() for image in stack.images()):
             if wanted[index]:
-                yield _fitted(pixels.reshape(shape), stored, fit, flaws, index)
+                yield _fitted(pixels.reshape(shape), stored, fit, flaws, padded, index)
 
     def name(index: int) -> str:
         return f"{splits[index]} #{index - starts[splits[index]]}"
 
     labels = np.concatenate([stack.labels for stack in stacks.values()])
-    return Listing(classes, labels, splits, stored, read, name, named=False, flaws=flaws)
+    return Listing(classes, labels, splits, stored, read, name, named=False, flaws=flaws, padded=padded)
 
 
 class Decoder:
@@ -109,7 +111,7 @@ class Decoder:
     def __init__(self, paths: list[Path], shape: Shape, banner: int, fit: Fit, intensity: Intensity) -> None:
         self.paths, self.shape, self.banner, self.fit, self.auto = paths, shape, banner, fit, intensity == "auto"
         self.window: Window = (intensity[0], intensity[1]) if isinstance(intensity, list) else None
-        self.flaws: Flaws = {}
+        self.flaws, self.padded = Flaws(), Padded()
 
     def calibrate(self, training: Indices) -> Window:
         """From training images alone, taken at even steps through those of more than 8 bits.
@@ -141,7 +143,7 @@ class Decoder:
                     image = image.crop((0, 0, image.width, round(image.height * (1 - self.banner / picture.height))))
                 if picture.is_stack:
                     self.flaws[index] = ["stacks"]
-                return _fitted(image, self.shape, self.fit, self.flaws, index)
+                return _fitted(image, self.shape, self.fit, self.flaws, self.padded, index)
         except UnreadableError as error:
             return UserError(str(error))  # without the traceback, which holds the half-decoded image
 
@@ -170,14 +172,16 @@ def measure(path: Path) -> tuple[int, int, bool]:
         return page.imagewidth, page.imagelength, bool(np.max(page.bitspersample) > 8)
 
 
-def _fitted(image: Image.Image | Pixels, shape: Shape, how: Fit, flaws: Flaws, index: int) -> Pixels:
-    """Notes in `flaws` if the image loses much, or is blank."""
+def _fitted(image: Image.Image | Pixels, shape: Shape, how: Fit, flaws: Flaws, padded: Padded, index: int) -> Pixels:
+    """Notes in `flaws` if the image loses much or is blank, and in `padded` if it gets bars."""
     if isinstance(image, np.ndarray) and image.shape == shape:
         pixels = content = image
     else:
         image = Image.fromarray(image.squeeze()) if isinstance(image, np.ndarray) else image
         pixels, ratio = fit(image, shape, how), image.width * shape[0] / (image.height * shape[1])
-        content = fit(image, shape, "squash") if how == "pad" and ratio != 1 else pixels
+        content = pixels
+        if how == "pad" and ratio != 1:
+            content, padded[index] = fit(image, shape, "squash"), (min(1, ratio), min(1, 1 / ratio))
         if how == "crop" and 1 - min(ratio, 1 / ratio) > MUCH_CUT:
             flaws.setdefault(index, []).append("cut")
     if is_blank(content):

@@ -24,6 +24,7 @@ class Listing:
     `read` takes ascending indices, and yields for each its pixels in `shape`, or why it is unreadable.
     `name` says how people find an image in the source; `named` is false where that is only a position.
     `files` are the ones that `read` opens, and `flaws` is where it notes the images that it has doubts about.
+    It notes in `padded` the width and height, as shares, that an image fills between its black bars.
     `calibrate` comes before `read`: it takes the training images' indices, and settles the intensity scaling.
     """
 
@@ -37,6 +38,7 @@ class Listing:
     groups: NDArray[np.int64] | None = None
     files: Sequence[Path] = ()
     flaws: dict[int, list[Flaw]] = field(default_factory=dict)
+    padded: dict[int, tuple[float, float]] = field(default_factory=dict)
     calibrate: Callable[[Indices], Window] = lambda _: None
 
 

@@ -12,7 +12,7 @@ from ensemblab.sources.listing import some
 SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLIT_NAMES |= {"val": "val", "valid": "val", "validation": "val"}
 MISSING = {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "none", "unknown", "missing", "-", "?", ".", "-1"}
-ID = "(ids?|no|nr|num|number|name|code|key|idx|index|u?uid|instanceuid)"  # how the name of an id column may end
+ID = "(ids?|no|nb?r|num|number|name|code|key|hash|idx|index|u?uid|instanceuid)"  # how the name of an id column may end
 INVISIBLE = re.compile("[\0-\x08\x0e-\x1b\x7f\xad\u200b\u2060\ufeff]")
 
 

@@ -17,12 +17,14 @@ SIDE, WAVES = 32, 16
 COPY = 0.2  # the largest cosine distance between copies. benchmarks/duplicates.py measures both kinds of error
 NEARER = 0.25  # relatives are also this much nearer than the images that merely look like them
 NEIGHBOURS = 8  # an image's eighth nearest is taken for one of those
+CROWD = 32  # unless up to this many stand apart from all others: those are one picture's copies
+MOST = 0.4  # the quantile of a frame's distances to its class. So a still clip is found if it is less of its class
 FLOOR = 0.08  # the share of its reach that an image keeps among any number of neighbours, such as a still clip's frames
 POWER = 0.7  # of each wave's strength
 TREES, LEAF = 12, 128
 SAMPLE, FEW = 256, 32  # the most and the fewest images from which to tell what a class looks like
 EXPORTED = re.compile(r"([^/]+)\.rf\.\w+\.\w+$")  # Roboflow's name for each of up to 50 augmentations of a picture
-NUMBERED = re.compile(r"(.*?)(\d+)\.\w+")
+NUMBERED = re.compile(r"(.*?)(\d+)([^\d/]*)\.\w+")
 
 
 class Relations:
@@ -30,7 +32,7 @@ class Relations:
 
     def __init__(self, listing: Listing, indices: Indices, pixels: Sequence[Pixels]) -> None:
         labels, names = listing.labels[indices], [listing.name(index) for index in indices]
-        spectra = np.stack([_spectrum(image) for image in pixels])
+        spectra = np.stack([_spectrum(x, *listing.padded.get(n, (1, 1))) for n, x in zip(indices, pixels, strict=True)])
         self.identical = np.arange(len(listing.labels))
         self.identical[indices] = indices[first_alike(pixels)]
         sets = [*_exports(names, labels), *_clips(names, labels, spectra)]
@@ -39,8 +41,7 @@ class Relations:
         # A set is a node of its own, so that it holds together whichever of its images are left out.
         nodes = len(self.identical) + np.arange(len(sets) + 1)
         in_sets = (np.stack([indices[each], np.full(len(each), nodes[number])]) for number, each in enumerate(sets))
-        copies = (indices[pairs] for pairs in _copies(spectra, labels))
-        self.edges, self.nodes = np.hstack([*copies, *in_sets]), int(nodes[-1])
+        self.edges, self.nodes = np.hstack([indices[_copies(spectra, labels)], *in_sets]), int(nodes[-1])
 
     def groups(self, among: Mask) -> Indices:
         """A number for each image, which it shares with those that it is related to through images `among` these."""
@@ -55,7 +56,10 @@ def first_alike(images: Iterable[Pixels]) -> Indices:
     return np.array([first.setdefault(hashlib.sha256(x.data).digest(), n) for n, x in enumerate(images)], np.int64)
 
 
-def _spectrum(pixels: Pixels) -> Spectra:
+def _spectrum(pixels: Pixels, across: float, down: float) -> Spectra:
+    """Of the middle that has these shares of the sides, stretched to a square."""
+    width, height = max(1, round(across * pixels.shape[1])), max(1, round(down * pixels.shape[0]))
+    pixels = pixels[(pixels.shape[0] - height) // 2 :, (pixels.shape[1] - width) // 2 :][:height, :width]
     grey = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).convert("F")
     waves = fft.dctn(np.asarray(grey.resize((SIDE, SIDE), Image.Resampling.BILINEAR)), norm="ortho")[:WAVES, :WAVES]
     waves[0, 0] = 0  # the brightness
@@ -81,18 +85,17 @@ def _distances(these: Spectra, those: Spectra) -> NDArray[np.float32]:
     return np.asarray(1 - (ways @ flat.T).reshape(8, len(those), -1).max(axis=0).T)
 
 
-def _copies(spectra: Spectra, labels: Indices) -> Iterator[Indices]:
-    """Pairs of positions, (2, pairs), within each class."""
-    rng = generator(0, "copies")
+def _copies(spectra: Spectra, labels: Indices) -> Indices:
+    """Pairs of positions, (2, pairs), whatever their classes."""
+    rng, detail, reach = generator(0, "copies"), np.empty_like(spectra), np.full(len(labels), COPY)
     for members in members_of(labels):
         pool = members if len(members) >= FEW else np.arange(len(labels))
         others = _detail(spectra[rng.choice(pool, min(SAMPLE, len(pool)), replace=False)])
-        parts = [_detail(spectra[rows]) for rows in np.array_split(members, len(members) // 4096 + 1)]
-        reach = np.full(len(members), COPY)
-        if len(others) >= FEW:  # where a quarter of a class is this near, that is what the class looks like
-            usual = np.concatenate([np.sort(_distances(part, others))[:, len(others) // 4] for part in parts])
-            reach = np.minimum(COPY, NEARER * usual)
-        yield members[_near_pairs(np.concatenate(parts), reach, rng)]
+        for rows in np.array_split(members, len(members) // 4096 + 1):
+            detail[rows] = _detail(spectra[rows])
+            if len(others) >= FEW:  # where a quarter of a class is this near, that is what the class looks like
+                reach[rows] = np.minimum(COPY, NEARER * np.sort(_distances(detail[rows], others))[:, len(others) // 4])
+    return _near_pairs(detail, reach, rng)
 
 
 def _near_pairs(detail: Spectra, reach: NDArray[np.float64], rng: np.random.Generator) -> Indices:
@@ -103,9 +106,12 @@ def _near_pairs(detail: Spectra, reach: NDArray[np.float64], rng: np.random.Gene
         for leaf in _leaves(points, np.arange(len(detail)), rng):
             distances = _distances(detail[leaf], detail[leaf])
             np.fill_diagonal(distances, np.inf)
-            nearest = np.argsort(distances)[:, :NEIGHBOURS]
+            nearest = np.argsort(distances)[:, : max(NEIGHBOURS, min(CROWD, len(leaf) - 1))]
             distances = np.take_along_axis(distances, nearest, axis=1)
-            reach[leaf] = np.minimum(reach[leaf], np.maximum(least[leaf], NEARER * distances[:, -1]))
+            beyond = np.where(distances[:, :-1] < NEARER * distances[:, 1:], distances[:, 1:], 0)  # after a gap
+            distances = distances[:, :NEIGHBOURS]
+            unrelated = np.maximum(distances[:, -1], beyond.max(axis=1, initial=0))
+            reach[leaf] = np.minimum(reach[leaf], np.maximum(least[leaf], NEARER * unrelated))
             rows, columns = np.nonzero(distances < reach[leaf, None])
             pairs.append(leaf[np.stack([rows, nearest[rows, columns]])])
             gaps.append(distances[rows, columns])
@@ -132,17 +138,25 @@ def _exports(names: list[str], labels: Indices) -> Iterator[Indices]:
 
 
 def _clips(names: list[str], labels: Indices, spectra: Spectra) -> Iterator[Indices]:
-    """Files that differ in their last number, and are far nearer to the next than to the rest of their class."""
+    """Shots: runs of numbered files, each far nearer to the next than to most of its class.
+
+    So are the photos of one camera or product. A clip's frames also drift apart with time, or else are all but equal.
+    """
     rng = generator(0, "clips")
     for members in members_of(labels):
-        series: dict[str, list[tuple[int, int]]] = {}
+        series: dict[tuple[str, ...], list[tuple[int, int]]] = {}
         for row in members:
             if found := NUMBERED.fullmatch(names[row]):
-                series.setdefault(found[1], []).append((int(found[2]), row))
-        others = rng.permutation(members)[:SAMPLE]
+                series.setdefault(found.group(1, 3), []).append((int(found[2]), row))
+        others = _unit(spectra[rng.permutation(members)[:SAMPLE], :8, :8])
         for frames in (np.array([row for _, row in sorted(each)]) for each in series.values() if len(each) > 2):
-            if len(outside := np.setdiff1d(others, frames)):
-                coarse = _unit(spectra[frames, :8, :8])
-                step = np.median(1 - (coarse[1:] * coarse[:-1]).sum(axis=1))
-                if step < NEARER * np.median(1 - (coarse @ _unit(spectra[outside, :8, :8]).T).max(axis=1)):
-                    yield frames
+            coarse, some = _unit(spectra[frames, :8, :8]), rng.permutation(len(frames))[:SAMPLE]
+            steps, reach = _steps(coarse), NEARER * np.median(np.quantile(1 - coarse[some] @ others.T, MOST, axis=1))
+            drifts = np.median(steps) < np.median(_steps(coarse[some])) / 2
+            still = np.median(_steps(_unit(_detail(spectra[frames[some]])))) < COPY
+            if np.median(steps) < reach and (drifts or still):
+                yield from np.split(frames, np.flatnonzero(steps > reach / NEARER) + 1)
+
+
+def _steps(points: NDArray[np.float32]) -> NDArray[np.float32]:
+    return np.asarray(1 - (points[1:] * points[:-1]).sum(axis=1))
