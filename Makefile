@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ACTIVE := PATH="$$PWD/$(BIN):$$PATH"
 
-.PHONY: repro test lint bench install
+.PHONY: repro test test-lowest lint bench install
 
 repro: install  ## Run the study in params.yaml
 	@test -e .git || git init --quiet  # DVC needs a repository, and a ZIP download is none
@@ -11,6 +11,13 @@ repro: install  ## Run the study in params.yaml
 
 test: install
 	$(ACTIVE) pytest --numprocesses 2 --dist loadfile
+
+test-lowest:  ## The tests, with the oldest versions that pyproject.toml allows
+	$(PYTHON) -m venv .venv/lowest
+	.venv/lowest/bin/python -m pip install uv
+	.venv/lowest/bin/uv pip compile --quiet --resolution lowest-direct --output-file .venv/lowest/oldest.txt pyproject.toml
+	.venv/lowest/bin/uv pip install --python .venv/lowest --constraint .venv/lowest/oldest.txt --editable ".[dev]"
+	.venv/lowest/bin/pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(ACTIVE) ruff check .

@@ -20,6 +20,7 @@ from ensemblab.models.dry_run import dry_run_network, try_model
 from ensemblab.models.surgery import hidden_layers, replace_dropout
 from scripts.try_timm import try_uses
 
+HAS_TINYNEXT = pytest.mark.skipif(not timm.is_model("tinynext_t"), reason="new in timm 1.0.32")
 DEIT = "deit_tiny_distilled_patch16_224"
 
 
@@ -42,7 +43,7 @@ def test_each_use_of_a_timm_model_works_or_is_refused(name, refused):
     ("name", "classifiers"),
     [
         ("mobilenetv4_conv_small_035", ["classifier"]),
-        ("tinynext_t", ["head"]),
+        pytest.param("tinynext_t", ["head"], marks=HAS_TINYNEXT),
         ("levit_128s", ["head.linear", "head_dist.linear"]),
         ("crossvit_tiny_240", ["head.0", "head.1"]),
     ],
@@ -61,6 +62,7 @@ def test_both_heads_of_a_distilled_network_are_split_and_neither_becomes_an_ste_
     assert all(name.startswith("blocks.") for name in hidden_layers(teacher))
 
 
+@HAS_TINYNEXT
 def test_dropout_precedes_an_output_layer_of_timms_own_kind():
     model, seen = build_model("timm/tinynext_t").train(), []
     replace_dropout(model, 0.5)
