@@ -24,11 +24,11 @@ from ensemblab.plan.params import Params
 from ensemblab.plan.planner import make_plan
 from ensemblab.report.build import build_report
 from ensemblab.study import Study
-from jobs import job_of, prepared, train, train_all
-from studies import REPOSITORY, edit_params
+from jobs import job_of, prepared, train, train_all, tune_and_train
+from studies import REPOSITORY, edit_params, make_study
 from test_splits import picture
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
 IN_PROSE = ("variants", "overrides", "arms", "students")  # their entries repeat other tables' keys
 
 
@@ -101,6 +101,13 @@ def test_the_example_network_trains_with_ine_and_ste(copied):
     plan = prepared(study)
     for method in ("sgd_teacher", "ine", "ste_dropout"):
         assert train(study, plan, job_of(plan, method)).outcome.parameters_inference == 433 * 8 + 9 * 3
+
+
+def test_the_tutorials_method_is_tuned_and_trained_as_printed(tmp_path):
+    study = make_study(tmp_path / "study", YAML(typ="safe").load(examples("tutorials/method.md", "yaml")[0]))
+    (study.methods / "penalty.py").write_text(examples("tutorials/method.md")[0])
+    edit_params(study, seeds=[1], second_look=False, trial={"epochs": 2, "images": 40}, skip=["dropout"])
+    assert {"fashion/mlp/penalty/trial6", "fashion/mlp/penalty/seed1"} <= set(tune_and_train(study)[1])
 
 
 def test_the_export_example_runs(trained, tmp_path):

@@ -24,7 +24,7 @@ def init(
     preset: Annotated[
         str | None, typer.Option(help=f"One of: {', '.join(presets())}.", autocompletion=lambda: list(presets()))
     ] = None,
-    data: Annotated[Path | None, typer.Option(help="Your images: a folder, .csv or .npz.")] = None,
+    data: Annotated[Path | None, typer.Option(help="Your images: a folder, an archive, a table or an .npz.")] = None,
     hours: Annotated[
         float | None, typer.Option(help="With --data: how long the study may take on this machine.", show_default="1")
     ] = None,
