@@ -113,7 +113,7 @@ def check(
     seconds = estimate_seconds(study, plan, due) if time else None
     _print_jobs(plan, {job.name for job in stale}, seconds)
     print(f"\n{_size(plan.jobs)}. Stale: {_size(stale)}.")
-    if tuning := [*plan.tutors, *(job for search in plan.searches for job in search.expected_trials)]:
+    if tuning := [*plan.trial_teachers, *(job for search in plan.searches for job in search.expected_trials)]:
         print(f"Tuning adds {_size(tuning)}, and up to two spare trials an arm. Stale: {_size(trials)}.")
     for arch, licence in plan.licences.items():
         print(f"The licence of the weights of {arch} is {licence}.")

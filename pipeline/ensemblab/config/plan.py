@@ -19,7 +19,7 @@ def write_plan(plan: Plan, study: Study) -> None:
         return digest(key(job), search.digest if (search := plan.search_for(job)) else "")
 
     phases: dict[str, dict[str, str]] = {phase: {} for phase in PHASES}
-    for job in (*plan.jobs, *plan.tutors):
+    for job in (*plan.jobs, *plan.trial_teachers):
         phases[job.stage][job.name] = stated(job)
     write_if_changed(study.plan / "plan.json", f"{plan.model_dump_json()}\n".encode())
     write_only(study.plan / "data", {f"{data.name}.json": data.model_dump_json(indent=1) for data in plan.datasets})

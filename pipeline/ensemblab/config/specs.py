@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import AliasChoices, Field, JsonValue, model_validator
 
 from ensemblab.config import format1
 from ensemblab.config.evaluation import Evaluate
@@ -12,7 +12,7 @@ from ensemblab.config.search import Point, Space
 from ensemblab.config.settings import Network, Precision, Recipe, Settings
 
 OWN = "methods."  # how a job's `code` starts if its class is in the study's methods/
-TUTOR = ".teacher"  # how the folder ends of the run that students' trials start from
+TRIAL_TEACHER = ".teacher"  # how the folder ends of the run that students' trials start from
 Score = Literal["accuracy", "balanced_accuracy"]
 
 
@@ -194,7 +194,8 @@ class Plan(Settings):
     evaluate: Evaluate = Evaluate()
     rate_keys: dict[str, str] = Field(default_factory=dict)  # where in params.yaml each arm's rate is set
     searches: list[Search] = Field(default_factory=list)
-    tutors: list[Job] = Field(default_factory=list)  # the teachers of students' trials, with their settings as written
+    # The teachers of students' trials, with their settings as written. Format 2 has another name for them.
+    trial_teachers: list[Job] = Field([], validation_alias=AliasChoices("trial_teachers", "tutors"))
     tuning_share: float = 1.0  # of the budget, for each trial
     skipped: JsonValue = Field(None, exclude=True)  # formats 1 and 2 listed the jobs that did not train
 
@@ -213,10 +214,16 @@ class Plan(Settings):
     def trials(self) -> list[Job]:
         """Tuning's jobs, as far as they are known, with teachers before their students."""
         tried = [job for search in self.searches for job in search.trials]
-        return [*(job for job in tried if not job.teacher), *self.tutors, *(job for job in tried if job.teacher)]
+        return [
+            *(job for job in tried if not job.teacher),
+            *self.trial_teachers,
+            *(job for job in tried if job.teacher),
+        ]
 
     def search_for(self, job: Job) -> Search | None:
-        return next((search for search in self.searches if job.folder.removesuffix(TUTOR) in search.heirs), None)
+        return next(
+            (search for search in self.searches if job.folder.removesuffix(TRIAL_TEACHER) in search.heirs), None
+        )
 
     @property
     def evaluates(self) -> bool:

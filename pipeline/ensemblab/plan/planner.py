@@ -52,7 +52,7 @@ def make_plan(params: Params, study: Study) -> Plan:
     }
     job_of = _job_maker(params, specs, study)
     jobs = list(_jobs(arms, params.seeds, job_of))
-    found, tutors = searches.lay_out(arms, shortened_arms(params, study), params, job_of)
+    found, trial_teachers = searches.lay_out(arms, shortened_arms(params, study), params, job_of)
     tuned = {heir: f"tuning.ranges.{s.arm.rpartition('/')[2]}.lr" for s in found if "lr" in s.space for heir in s.heirs}
     return Plan(
         title=params.title,
@@ -71,7 +71,7 @@ def make_plan(params: Params, study: Study) -> Plan:
         rate_keys={job.folder: tuned.get(job.folder, arm.rate_key) for arm, job in jobs},
         jobs=[job for _, job in jobs],
         searches=found,
-        tutors=tutors,
+        trial_teachers=trial_teachers,
         tuning_share=params.tuning.share,
     )
 

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from ensemblab.config.keys import digest, key
 from ensemblab.config.search import ANY_RATE, Point, Range, Space
 from ensemblab.config.settings import Recipe
-from ensemblab.config.specs import TUTOR, Job, Search
+from ensemblab.config.specs import TRIAL_TEACHER, Job, Search
 from ensemblab.errors import UserError
 from ensemblab.plan.arms import ArmPlan
 from ensemblab.plan.faults import describe, unknown
@@ -89,7 +89,7 @@ def lay_out(
     epochs, count = {arm.folder: arm.recipe.epochs for arm in arms}, params.tuning.trials
 
     def trial(arm: ArmPlan, name: str) -> Job:
-        teacher = arm.teacher and arm.teacher.model_copy(update={"run": f"{arm.teacher.run}{TUTOR}/trial0"})
+        teacher = arm.teacher and arm.teacher.model_copy(update={"run": f"{arm.teacher.run}{TRIAL_TEACHER}/trial0"})
         return job_of(arm, SEED).model_copy(update={"trial_name": name, "teacher": teacher})
 
     for folder, arm in sorted(searched(short).items(), key=lambda entry: entry[1].teacher is not None):

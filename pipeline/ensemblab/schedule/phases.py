@@ -35,7 +35,7 @@ def complete(policy: Policy, jobs: Sequence[Job], asked: Resources, ahead: Seque
 
 
 def jobs_of(policy: Policy, phases: Collection[str]) -> list[Job]:
-    return [job for job in (*policy.plan.tutors, *policy.plan.jobs) if job.stage in phases]
+    return [job for job in (*policy.plan.trial_teachers, *policy.plan.jobs) if job.stage in phases]
 
 
 def second_look(policy: Policy) -> list[Job]:

@@ -34,7 +34,7 @@ class Policy:
         self.runs: dict[str, Run] = {}
         self.choices: dict[str, Tuned] = {}
         self.due: dict[str, tuple[Job, str]] = {}
-        self._planned = {job.name: job for job in (*plan.jobs, *plan.tutors, *plan.second_jobs)}
+        self._planned = {job.name: job for job in (*plan.jobs, *plan.trial_teachers, *plan.second_jobs)}
         self._fingerprints: dict[str, str | None] = dict.fromkeys(stale_data)
         self._tasks: dict[str, asyncio.Task[Any]] = {}
         self._train: Train | None = None

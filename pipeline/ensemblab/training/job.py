@@ -13,7 +13,7 @@ import torch
 from ensemblab.config.folds import fold_of
 from ensemblab.config.keys import full_key
 from ensemblab.config.own_networks import network_hash
-from ensemblab.config.specs import TUTOR, DataSpec, Job
+from ensemblab.config.specs import TRIAL_TEACHER, DataSpec, Job
 from ensemblab.data.folds import read_fold
 from ensemblab.errors import Diverged, UserError
 from ensemblab.runs import scores
@@ -159,7 +159,7 @@ def _finish(study: Study, record: Record, trainer: Trainer) -> Record:
     arrays = {name: tensor.cpu().numpy() for name, tensor in delivery.arrays.items()}
     if not all(np.isfinite(arrays[f"{split}_logits"]).all() for split in bench.scored):
         raise Diverged("The final logits are not finite.", trainer.optimizer.steps, record.job.epochs[-1])
-    metrics, kept = {}, not record.job.trial_name or record.job.folder.endswith(TUTOR)
+    metrics, kept = {}, not record.job.trial_name or record.job.folder.endswith(TRIAL_TEACHER)
     for split in bench.scored:
         labels = arrays[f"{split}_labels"] = getattr(bench.data, split).labels
         metrics[f"{split}_accuracy"] = scores.accuracy(arrays[f"{split}_logits"], labels)
