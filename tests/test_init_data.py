@@ -91,7 +91,7 @@ def test_the_cost_is_that_of_every_seed_trial_and_start(tmp_path, machine):
     [
         (0.01, 1, 2, 64, "No study of these images is smaller"),
         (0.035, 1, 2, 96, "but no verdict"),
-        (0.15, 1, 8, 128, "The smallest tuned study that gives one takes about 18.2 min"),
+        (0.15, 1, 8, 128, "For verdicts, use --hours 0.4 or more"),
         (0.4, 3, 5, 128, "3 seeds, each arm tuned in 3 trials"),
         (100, 5, 16, 128, "snapshot, split_ensemble, batch_ensemble"),
     ],

@@ -7,12 +7,15 @@ import shutil
 import pytest
 
 from ensemblab import methods
+from ensemblab.cli.studies import check
 from ensemblab.config import source
+from ensemblab.errors import UserError
 from ensemblab.report.build import build_report
+from ensemblab.studies import estimate
 from ensemblab.tracking.store import open_store
 from jobs import prepared, train, train_all
 from mirrored import by_name, with_store
-from studies import make_study, run, write_npz
+from studies import edit_params, make_study, run, write_npz
 from test_compare import ARMS, STUDENTS, params, write_methods
 from test_resume import content, kill_after
 
@@ -34,6 +37,19 @@ def study(tmp_path):
     study = make_study(tmp_path / "study", params(write_npz(tmp_path / "toy.npz"), arms, STUDENTS[-1:]))
     write_methods(study)
     return study
+
+
+def test_check_passes_sound_methods_and_names_the_line_of_a_mistake(study, monkeypatch):
+    monkeypatch.chdir(study.root)
+    monkeypatch.setattr(estimate, "ENOUGH", 0.001)
+    check()
+    (study.methods / "slip.py").write_text(
+        "from ensemblab import Method\nclass Slip(Method):\n"
+        "    def loss(self, x, y):\n        return self.settings.gap\n"
+    )
+    edit_params(study, compare__arms__slip={"method": "slip:Slip"})
+    with pytest.raises(UserError, match=r"toy/cnn/slip fails on random images, at line 4 of slip\.py: AttributeError"):
+        check()
 
 
 @pytest.mark.parametrize("arm", ["wrapped", "rebuilt", "distilled"])

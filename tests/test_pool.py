@@ -25,7 +25,9 @@ DRIVER = """
 import sys
 from ensemblab.errors import plain_errors
 from tasks import run_tasks
-import signal; signal.signal(signal.SIGTERM, signal.default_int_handler)
+import signal
+for number in (signal.SIGINT, signal.SIGTERM):  # a shell's background job ignores the first
+    signal.signal(number, signal.default_int_handler)
 with plain_errors():
     run_tasks(".", {"a": sys.argv[1]})
 """

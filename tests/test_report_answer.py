@@ -59,7 +59,7 @@ def test_every_arm_meets_plain_training_and_its_papers_baselines_and_a_variant_i
 def test_a_clear_gain_is_claimed_in_accuracy_and_in_nll(tmp_path):
     findings = contest(tmp_path, [range(60)] * 3, [range(10), range(11), range(12)], skill={"swa": 2})
     assert headline(findings) == "SWA beats SGD."
-    assert next(advise(findings)).remarks == ["SWA differs from SGD by +20.42 points, and is better."]
+    assert next(advise(findings)).remarks == ["Against SGD, it scores +20.42 points. The verdict is better."]
     [row] = comparisons_frame(findings).itertuples()
     assert (row.difference, row.nll_difference) == pytest.approx((100 * 49 / 240, -49 / 240))  # a mistake costs a nat
     assert (row.verdict, row.nll_verdict, row.seeds) == ("better", "better", 3)
@@ -120,7 +120,7 @@ def test_a_null_result_says_what_it_rules_out_or_is_equivalent_within_the_margin
     wrong = [range(30)] * 3, [range(28), range(30), range(32)]
     # By hand: the root of (4.30 * 0.481)² for the seeds and (1.97 * 0.589)² for the images is 2.37.
     texts = [entry.text for entry in entries_of(contest(tmp_path / "narrow", *wrong).comparisons[0])]
-    assert texts[3:5] == ["−2.37 to +2.37", "undecided: gain below 2.4, loss below 2.4"]
+    assert texts[3:5] == ["−2.37 to +2.37", "undecided: at most 2.4 better or 2.4 worse"]
     assert headline(contest(tmp_path / "wide", *wrong, margin=3)).startswith("Every method is equivalent to SGD")
 
 
@@ -129,6 +129,13 @@ def test_an_interval_that_excludes_zero_without_a_verdict_is_said_to_lean(tmp_pa
     [swa] = (c for c in findings.comparisons if c.arm.key == "swa")
     assert swa.difference.interval[1] < 0
     assert entries_of(swa)[4].text == "undecided: leans worse"
+
+
+def test_a_tie_on_validation_images_is_named(tmp_path):
+    for name, wrong, tied in (("equal", 30, True), ("unequal", 31, False)):
+        [advice] = advise(contest(tmp_path / name, [range(30)] * 3, [range(wrong)] * 3, splits=("val", "test")))
+        assert "on 240 validation images." in advice.text
+        assert ("Others tie with it" in advice.text) == tied
 
 
 def test_a_class_without_test_images_is_named_beside_the_verdicts(tmp_path):
@@ -154,7 +161,10 @@ def test_a_run_that_answers_the_majority_class_is_not_recommended_in_silence(tmp
     [advice] = advise(findings)
     assert advice.warning == 'Do not rely on it. No better than guessing: runs/toy/cnn/sgd/seed1 always answers "cat".'
     assert "score: balanced_accuracy" in advice.remarks[-1]
-    assert 'scores 87.5%, and always answering "cat" scores 90.0%' in findings.doubts["toy/cnn/swa/seed1"][0].reason
+    assert (
+        'scores 87.5%, which is not clearly above the 90.0% of always answering "cat"'
+        in findings.doubts["toy/cnn/swa/seed1"][0].reason
+    )
     assert next(caveats(findings, findings.arms[:1])).startswith("No better than guessing in 3 of 3 results")
 
 

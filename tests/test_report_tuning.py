@@ -50,5 +50,6 @@ def test_only_a_setting_that_was_varied_is_shown_as_chosen_or_at_its_edge(tmp_pa
     assert [entry.text for entry in row.entries] == ["SGD", "lr 0.1, momentum 0.5", "70.00", "80.00", "4", "20.0"]
     [note] = (note for note in caveats(findings, findings.arms) if "beyond" in note)
     assert note.startswith("The best trial is at the edge of what was tried for SGD (momentum).")
+    assert "ran out before they reached SGD (weight_decay)." in " ".join(caveats(findings, findings.arms))
     [axes] = next(tuning_charts(findings)).sheet.figure.axes
     assert [tuple(line.get_xydata()[0]) for line in axes.lines] == [(0.1, 70), (0.316, 70), (0.0316, 70), (0.1, 80)]

@@ -23,6 +23,7 @@ class Choice:
     chosen: bool = True
     ahead: Arm | None = None
     scores: tuple[float, float] = (0.0, 0.0)
+    tied: bool = False  # with another single network, so that NLL decided
 
 
 def choose(arms: Sequence[Arm], plan: Plan) -> list[Choice]:
@@ -40,7 +41,8 @@ def choose(arms: Sequence[Arm], plan: Plan) -> list[Choice]:
         if best := next((arm for arm in ranked if arm.results[0].networks == 1), None):
             result, scores = max(first[best], key=merit), (merits[best][0], merits[ranked[0]][0])
             run = max(result.folds or [result], key=merit).run
-            choices.append(Choice(best, result, run, True, ranked[0] if scores[1] > scores[0] else None, scores))
+            tied = sum(merits[arm][0] == scores[0] and arm.results[0].networks == 1 for arm in ranked) > 1
+            choices.append(Choice(best, result, run, True, ranked[0] if scores[1] > scores[0] else None, scores, tied))
         else:
             result = found[0].results[0]
             choices.append(Choice(found[0], result, result.job.name, chosen=False))

@@ -55,8 +55,8 @@ def _guessing(result: Result, sample: Sample) -> Iterator[str]:
         yield f'{result.folders} always answers "{classes[answers[0]]}"'
     elif (own - constant) @ sample.weights <= half_width([error], 2 * LEVEL):
         yield (
-            f"{result.folders} scores {own @ sample.weights:.1f}%, and always answering "
-            f'"{classes[commonest]}" scores {constant @ sample.weights:.1f}%'
+            f"{result.folders} scores {own @ sample.weights:.1f}%, which is not clearly above the "
+            f'{constant @ sample.weights:.1f}% of always answering "{classes[commonest]}"'
         )
 
 

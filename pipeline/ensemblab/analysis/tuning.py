@@ -22,6 +22,7 @@ class TunedArm:
     """`arm` is None for a teacher that has no row of its own. `trials` are its rows of reports/tuning.csv.
 
     `values` are the chosen ones, of the settings that varied. The best of those in `edges` may lie beyond the trials.
+    `untried` are the settings that were to be searched, and never varied.
     """
 
     setting: Setting
@@ -30,6 +31,7 @@ class TunedArm:
     trials: list[dict[str, Any]]
     values: dict[str, Any]
     edges: list[str]
+    untried: list[str]
     flops: int
 
 
@@ -54,9 +56,10 @@ def tuned_arms(study: Study, plan: Plan, arms: Sequence[Arm]) -> list[TunedArm]:
         ]
         varied = [key for key in best if key not in search.following and any(p[key] != best[key] for p in points)]
         values = {key: best[key] for key in (*varied, *search.inherits)}
+        untried = [key for key in search.space if all(point[key] == best[key] for point in points)]
         label = arm.label if arm else f"{name} (teacher)"
         flops = tuned.teacher_flops + sum(trial.flops for trial in tuned.trials)
-        found.append(TunedArm(Setting.of(plan, dataset, model), arm, label, trials, values, edges, flops))
+        found.append(TunedArm(Setting.of(plan, dataset, model), arm, label, trials, values, edges, untried, flops))
     return found
 
 

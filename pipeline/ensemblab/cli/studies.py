@@ -85,8 +85,9 @@ def _for_own_data(
 def check(
     time: Annotated[bool, typer.Option("--time", help="Time a few steps, to estimate hours on this machine.")] = False,
 ) -> None:
-    """Validate params.yaml, and list the jobs and which are stale. Trains nothing."""
+    """Validate params.yaml, try a few steps of your own methods, and list the jobs and which are stale."""
     from ensemblab.config.pin import require_pinned_numerics
+    from ensemblab.config.specs import OWN
     from ensemblab.plan.dry_run import dry_run_networks
     from ensemblab.plan.load import load_params
     from ensemblab.plan.planner import make_plan
@@ -104,6 +105,8 @@ def check(
         find_device()
     except UserError as error:  # the jobs may run on another machine
         warn(str(error))
+    else:  # a few steps of each of the user's methods, to find their mistakes
+        estimate_seconds(study, plan, [job for job in plan.jobs if job.code.startswith(OWN)])
     for spec in (spec for spec in plan.datasets if spec.path):
         watch_source(spec, study)
     _warn_of_hidden_data(study, plan)

@@ -13,7 +13,7 @@ from ensemblab.config.specs import Job
 from ensemblab.data.preprocessing import Preprocessing
 from ensemblab.data.store import blank_data
 from ensemblab.data.transforms import Transform
-from ensemblab.errors import UserError
+from ensemblab.errors import UserError, warn
 from ensemblab.export.classify import write_csv
 from ensemblab.methods import method_class
 from ensemblab.models.build import build_network
@@ -73,6 +73,8 @@ class Predictor(nn.Module):
                 f"{folder} has no temperature: its data set had no validation images, or an earlier ensemblab "
                 "exported it."
             )
+        if calibrated and description.temperature == 1:
+            warn("Calibration changes nothing: the model made too few mistakes on validation images to fit it.")
         _check_weights(description, folder)
         self.description, self.temperature = description, description.temperature if calibrated else None
         self.transform = Transform(description.preprocessing)

@@ -1,6 +1,7 @@
 """A predictor in the forms that run without ensemblab: a torch.export program, ONNX and an MLflow model."""
 
 import io
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -74,6 +75,7 @@ def save_mlflow_model(description: Description, folder: Path) -> None:
     from mlflow.pyfunc import save_model
     from mlflow.types import ParamSchema, ParamSpec, Schema, TensorSpec
 
+    logging.getLogger("mlflow").setLevel(logging.WARNING)
     images = TensorSpec(np.dtype(np.uint8), (-1, *description.preprocessing.shape))
     probabilities = TensorSpec(np.dtype(np.float32), (-1, len(description.classes)))
     params = ParamSchema([ParamSpec("calibrated", "boolean", False)])

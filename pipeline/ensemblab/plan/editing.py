@@ -40,7 +40,9 @@ def with_keys(params: Any, values: Mapping[str, Any]) -> str:
             if isinstance(holder, list) and part.isdecimal() and int(part) < len(holder):
                 place = int(part)
             elif not isinstance(holder, dict):
-                raise UserError(f"{key}: {'.'.join(parts[: depth - 1]) or 'params.yaml'} has no entry `{part}`.")
+                parent = ".".join(parts[: depth - 1])
+                whole = f" It is a single value, so set it whole: '{parent}={{{part}: ...}}'"
+                raise UserError(f"{key}: {parent} has no entry `{part}`." + whole * (not isinstance(holder, list)))
             if depth == len(parts):
                 holder[place] = copy.deepcopy(value)
             else:

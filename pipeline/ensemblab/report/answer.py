@@ -11,7 +11,7 @@ from ensemblab.analysis.choice import Choice
 from ensemblab.analysis.comparisons import Comparison
 from ensemblab.analysis.findings import Findings
 from ensemblab.analysis.verdicts import BETTER, EQUIVALENT, WORSE
-from ensemblab.report.wording import SCORES, cost, joined, signed, spoken
+from ensemblab.report.wording import SCORES, cost, counted, joined, signed, spoken
 
 NAMED = 3  # the most methods that a clause lists
 UNEVEN = 3  # times as many test images in the commonest class as in the rarest
@@ -69,11 +69,14 @@ def advise(findings: Findings) -> Iterator[Advice]:
             yield Advice(f"There is no {lacking} for {setting.dataset_label}, so no model is recommended.")
             continue
         folder = "model" if len(findings.choices) == 1 else f"model-{setting.dataset}"
+        labels = choice.result.runs[0].array("val_labels")
+        images = "validation images" if labels is None else counted(len(labels), "validation image")
         whose = "Over all folds, its seed's" if choice.result.folds else "This run's"
         doubts = " ".join(f"{doubt.kind}: {doubt.reason}." for doubt in findings.doubts[choice.result.run])
         yield Advice(
-            f"{setting.label}, trained with {spoken(arm)}, is the best single network on validation images. "
-            f"{whose} test {SCORES[score]} is {choice.result.value(score):.2f}%.",
+            f"{setting.label}, trained with {spoken(arm)}, is the best single network on {images}. "
+            + "Others tie with it, and it has the lowest NLL. " * choice.tied
+            + f"{whose} test {SCORES[score]} is {choice.result.value(score):.2f}%.",
             shlex.join(["ensemblab", "export", choice.run, folder]),
             doubts and f"Do not rely on it. {doubts}",
             list(_remarks(findings, choice)),
@@ -86,13 +89,14 @@ def _remarks(findings: Findings, choice: Choice) -> Iterator[str]:
     if ahead := choice.ahead:
         yield (
             f"{ahead.label}{f' ({ahead.setting.model_label})' * (ahead.setting != arm.setting)} scored higher on "
-            f"validation images, {choice.scores[1]:.2f}% against {choice.scores[0]:.2f}%, but it predicts with "
+            f"validation images{' in the first look' * findings.plan.second_look}, {choice.scores[1]:.2f}% against "
+            f"{choice.scores[0]:.2f}%, but it predicts with "
             f"{ahead.results[0].networks} networks."
         )
     for c in (c for c in findings.comparisons if c.baseline is (arm.plain or arm)):
         if c.arm is arm:
             gap, dearer = signed(c.difference.mean, "+.2f"), cost(arm, c.baseline)
-            yield f"{arm.label} differs from {spoken(c.baseline)} by {gap} points, and is {c.difference.verdict}."
+            yield f"Against {spoken(c.baseline)}, it scores {gap} points. The verdict is {c.difference.verdict}."
             yield from [f"It takes {dearer}."] * bool(dearer)
         elif arm.info.budgeted and not c.arm.info.budgeted and c.difference.verdict != WORSE:
             yield f"{c.arm.label} costs far less to train, and its test score is {c.arm.spread(score).mean:.2f}%."

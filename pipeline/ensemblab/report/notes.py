@@ -83,9 +83,12 @@ def caveats(findings: Findings, arms: Sequence[Arm]) -> Iterator[str]:
         )
     if edges := [f"{each.label} ({name})" for each in tuned for name in each.edges if name != "lr"]:
         yield f"The best trial is at the edge of what was tried for {joined(edges)}." + BEYOND * (not unbracketed)
+    if untried := [f"{each.label} ({name})" for each in tuned for name in each.untried]:
+        yield f"The trials ran out before they reached {joined(untried, most=5)}. To tune those, raise tuning.trials."
     results = [result.run for arm in arms for result in arm.results]
     for kind, found in grouped((d for run in results for d in findings.doubts[run]), lambda d: d.kind).items():
-        yield f"{kind} in {len(found)} of {counted(len(results), 'result')}: {found[0].reason}."
+        example = ". For example, " if found[1:] else ": "
+        yield f"{kind} in {len(found)} of {counted(len(results), 'result')}{example}{found[0].reason}."
     for dataset, label in {arm.setting.dataset: arm.setting.dataset_label for arm in arms}.items():
         yield from _of_data(findings.abouts.get(dataset), label, f"data/{dataset}/about/about.json")
 

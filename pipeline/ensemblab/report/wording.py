@@ -40,9 +40,9 @@ def ruled_out(comparison: Comparison) -> str:
     if loss > 0 or gain < 0:
         return f"leans {'better' if loss > 0 else 'worse'}"
     digits = 1 if scale.point == 1 else 3
-    above = [(math.floor(bound * 10**digits) + 1) / 10**digits for bound in (gain, -loss)]  # so "below" stays true
-    parts = zip(("gain", "loss"), above, strict=True)
-    return ", ".join(f"{kind} below {bound:.{digits}f}" for kind, bound in parts if bound <= scale.span)
+    above = [(math.floor(bound * 10**digits) + 1) / 10**digits for bound in (gain, -loss)]  # so "at most" stays true
+    parts = [f"{x:.{digits}f} {way}" for way, x in zip(("better", "worse"), above, strict=True) if x <= scale.span]
+    return f"at most {' or '.join(parts)}" if parts else ""
 
 
 def over_seeds(counts: Iterable[int]) -> str:

@@ -57,7 +57,7 @@ def train_phase(study: Study, phase: str, asked: Resources, later: Collection[st
         policy.store.place(run, folder / name)
     keys = ["The keys of this phase's runs:", *(run_key(run.record) for run in runs.values())]
     write_if_changed(folder / "keys.txt", "".join(f"{line}\n" for line in keys).encode())
-    print(f"{len(runs)} runs" if runs else "params.yaml has no jobs for this phase.")
+    print(f"Runs collected: {len(runs)}" if runs else "params.yaml has no jobs for this phase.")
 
 
 def aggregate(study: Study, asked: Resources) -> None:
@@ -76,5 +76,6 @@ def aggregate(study: Study, asked: Resources) -> None:
         write_if_changed(top / "README", b"`dvc repro` keeps this folder. Its runs are DATASET/MODEL/ARM/*.\n")
     write_choices(study, policy.choices)
     reported = {name: run.record.job for name, run in policy.runs.items() if not run.record.job.trial_name}
+    tried = len(policy.runs) - len(reported)
     write_only(study.plan / "jobs", {f"{name}.json": key(job) for name, job in reported.items()})
-    print(f"{len(reported)} runs and {len(policy.runs) - len(reported)} jobs of tuning")
+    print(f"Runs gathered: {len(reported)}" + f", and {tried} of tuning" * bool(tried))

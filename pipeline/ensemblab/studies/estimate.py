@@ -4,7 +4,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -12,8 +14,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ensemblab.config.specs import DataSpec, Job, Plan
+from ensemblab.config.specs import OWN, DataSpec, Job, Plan
 from ensemblab.data.store import Data, DataInfo, Split
+from ensemblab.errors import TRACEBACK, UserError, explain
 from ensemblab.methods import method_class
 from ensemblab.plan.dry_run import outline
 from ensemblab.study import Study
@@ -47,14 +50,33 @@ class Stopwatch:
         """Of an epoch with its held-out pass, and of the final BatchNorm passes and scoring."""
         kind = repr((job.network, job.recipe.batch_size, data.shape, job.code, job.settings))
         if kind not in self.speeds:
-            self.speeds[kind] = _seconds_an_image(self.study, job, data)
+            with _own_errors(self.study, job):
+                self.speeds[kind] = _seconds_an_image(self.study, job, data)
         step, look, passes = self.speeds[kind]
         return step * data.train + look * (data.val or data.test), look * (passes * data.train + data.val + data.test)
 
 
-def estimate_seconds(study: Study, plan: Plan, jobs: Iterable[Job]) -> dict[str, float]:
+@contextmanager
+def _own_errors(study: Study, job: Job) -> Iterator[None]:
+    """A mistake in the user's method is named with its line."""
+    try:
+        yield
+    except Exception as error:
+        if not job.code.startswith(OWN) or explain(error):
+            raise
+        frames = [
+            f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).is_relative_to(study.methods)
+        ]
+        where = f", at line {frames[-1].lineno} of {Path(frames[-1].filename).name}" if frames else ""
+        raise UserError(
+            f"{job.folder} fails on random images{where}: {error!r}. {TRACEBACK}=1 shows the traceback."
+        ) from error
+
+
+def estimate_seconds(study: Study, plan: Plan, jobs: Sequence[Job]) -> dict[str, float]:
     """By job name, without its start-up."""
-    outlines, stopwatch = {spec.name: outline_of(study, spec) for spec in plan.datasets}, Stopwatch(study)
+    used, stopwatch = {job.dataset for job in jobs}, Stopwatch(study)
+    outlines = {spec.name: outline_of(study, spec) for spec in plan.datasets if spec.name in used}
     timed = ((job, *stopwatch.seconds(job, outlines[job.dataset])) for job in jobs)
     return {job.name: job.recipe.epochs * epoch + scoring for job, epoch, scoring in timed}
 

@@ -120,7 +120,10 @@ def swap_data(preset: str, path: Path, data: Survey) -> tuple[str, list[str]]:
         entry.pop("dataset", None)
     _use_only(params, name, own, [each for each in (*FAMILIES, "compare") if params.get(each, {}).get("datasets")])
     params.get("evaluate", {}).pop("ood", None)  # they were unfamiliar beside the preset's images
-    words = [f"The preset's recipe for {first}, on {data.train_images:,} images in {data.classes} classes."]
+    words = [
+        f"Your {data.train_images:,} images in {data.classes} classes get the preset's settings for {first}.",
+        "Training may take days on a CPU. `ensemblab check --time` estimates the time on this machine.",
+    ]
     return _dump(params, words), words
 
 

@@ -1,5 +1,6 @@
 """The largest study of a user's images that this machine can run in so many hours."""
 
+import math
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -95,8 +96,9 @@ def sized_recipe(
         notes.append("No study of these images is smaller. To try the wiring on a few of them, set trial: true.")
     if size.seeds == 1:
         notes.append(
-            "It buys a model to export and a first look at each method, but no verdict. "
-            f"The smallest tuned study that gives one takes about {duration(verdict)}"
-            + (", or less with fewer --pixels." if (usual.crop or 0) > PHOTO else ".")
+            "You get a model to export and a score for each method, but no verdicts. "
+            f"For verdicts, use --hours {math.ceil(verdict / 360) / 10:g} or more."
+            + " A smaller --pixels needs less."
+            * ((usual.crop or 0) > PHOTO)
         )
     return pick_recipe(default, path, data, gpu, size, notes)

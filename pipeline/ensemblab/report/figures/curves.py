@@ -35,7 +35,9 @@ def training_charts(findings: Findings) -> Iterator[Chart]:
                     Line("Teacher", curve(findings.histories, runs, metric, True), GREY, ":") for runs in unlisted
                 ]
                 panels.append(Panel(some[0].setting.label, EPOCH, quantity, lines))
-        caption = BANDS + " A student branches off its teacher." * any(arm.job.teacher for arm in arms)
+        caption = BANDS * (len(findings.plan.seeds) > 1) + " A student branches off its teacher." * any(
+            arm.job.teacher for arm in arms
+        )
         if any(_images(arm).startswith("test") for arm in arms):
             caption += " These curves follow the test set, so choose nothing by them."
         yield Chart(*for_family(family, "training", "Training curves", families), caption, plot(panels), arms)
@@ -62,9 +64,7 @@ def head_charts(findings: Findings) -> Iterator[Chart]:
 
     teachers = {(arm.setting, arm.info.id): arm for arm in _methods(findings)}
     if panels := [_switch(findings, a, t) for a in students if (t := teachers.get((a.setting, a.info.teacher or "")))]:
-        caption = (
-            "The student fine-tunes the teacher's average, which goes on without it. As in the INE paper's Fig. 4."
-        )
+        caption = "INE+ starts from SWA's averaged weights. SWA's own curve continues. As in the INE paper's Fig. 4."
         yield Chart("switch", "After the switch to INE", caption, plot(panels), students)
 
 

@@ -89,7 +89,8 @@ def tuning_charts(findings: Findings) -> Iterator[Chart]:
             options = log_axis([trial["lr"] for trial in each.trials], "{:g}".format)
             panels.append(Panel(each.label, "Learning rate", ylabel, lines, options))
         name, arms = f"tuning.{setting.dataset}.{setting.model}", [each.arm for each in tuned if each.arm]
-        yield Chart(name, f"Trials: {setting.label}", "Tuning brackets the rate first.", plot(panels), arms)
+        caption = "Tuning first looks for a learning rate that beats both a higher and a lower one."
+        yield Chart(name, f"Trials: {setting.label}", caption, plot(panels), arms)
 
 
 def activation_charts(findings: Findings) -> Iterator[Chart]:

@@ -61,6 +61,7 @@ def how_to_read(findings: Findings, comparisons: Sequence[Comparison]) -> str:
     if not any(c.difference.interval for c in comparisons):
         return "Method minus baseline. There is no interval, so any of these differences may be noise."
     plan, scale = findings.plan, Scale.of(comparisons[0].score)
+    leans = any(ruled_out(c).startswith("leans") for c in comparisons)
     seeds = joined((str(count) for count in sorted(c.difference.seeds for c in comparisons)), "or")
     labels = {c.arm.setting.dataset: c.arm.setting.dataset_label for c in comparisons}
     groups = [
@@ -69,11 +70,12 @@ def how_to_read(findings: Findings, comparisons: Sequence[Comparison]) -> str:
         if n in labels and a.test_groups
     ]
     return (
-        f"Method minus baseline, over {seeds} seeds{', so lower is better' * (scale.sign < 0)}. The 95% interval is "
-        f"for new seeds on new images like these{f', drawn in whole groups ({joined(groups)})' if groups else ''}. "
-        + "Seeds were added, as planned, where the first look was undecided, and the intervals allow for that. "
+        f"Method minus baseline, over {seeds} seeds{', so lower is better' * (scale.sign < 0)}. The 95% interval "
+        "covers the luck of both the seeds and the test images. "
+        + (f"Related images are counted in whole groups ({joined(groups)}). " if groups else "")
+        + "Undecided comparisons got more seeds, as planned, and the intervals are widened for that. "
         * plan.second_look
-        + f"“Better” and “worse” allow for making {counted(len(comparisons), 'comparison')}. “Leans” means that the "
-        "interval excludes zero, but not by enough for that. "
-        f"“Equivalent” means within ±{plan.margin * scale.point:g}."
+        + f"“Better” and “worse” pass a stricter test, as the study makes {counted(len(comparisons), 'comparison')}. "
+        + "“Leans” means that the interval excludes zero, but the difference fails that test. " * leans
+        + f"“Equivalent” means within ±{plan.margin * scale.point:g}."
     )

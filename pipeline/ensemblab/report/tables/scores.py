@@ -24,7 +24,7 @@ from ensemblab.report.tables.model import (
 )
 from ensemblab.report.wording import SCORES, counted, for_family, joined, over_seeds, signed, with_prefix
 
-BOLD = "Bold marks the best mean on the same budget, whether or not its lead is real."
+BOLD = "Bold marks the best mean within the budget, whether or not its lead is real."
 OUR_CORRUPTIONS = "The corruptions are ensemblab's own, so these figures do not compare with CIFAR-10-C's."
 _QUALITY = {"accuracy": ("Accuracy (%)", 2, 1), "nll": ("NLL", 3, -1), "ece": ("ECE", 3, -1)}
 
@@ -146,9 +146,13 @@ def uncertainty_tables(findings: Findings) -> Iterator[Table]:
     titles = {"nll": "NLL", "nll_scaled": "Scaled NLL", "brier": "Brier", "ece": "ECE"}
     columns = [measure(metric, title, 3, -1) for metric, title in titles.items()]
     caption = (
-        f"{seeds} Lower is better, but for the ensemble equivalent: how many plain networks together reach the same "
-        "scaled NLL. Scaling fits a temperature on validation images, or else on the other half of the test set."
+        f"{seeds} Lower is better. Scaling fits a temperature on validation images, or else on the other half of the "
+        "test set."
     )
+    if any(arm.has("ensemble_equivalent") for arm in arms):
+        caption += (
+            " The ensemble equivalent is how many plain networks together reach that scaled NLL: higher is better."
+        )
     columns += [measure("ensemble_equivalent", "Ensemble equivalent", 2, 1)]
     yield arm_table("calibration", "Calibration on the test set", caption, arms, columns)
     titles = {"accuracy": "Accuracy (%)", "head_accuracy": "Member accuracy (%)", "disagreement": "Disagreement (%)"}
@@ -211,9 +215,10 @@ def tuning_table(findings: Findings) -> Table:
     score, tuned = findings.plan.score, sorted(findings.tuning, key=lambda each: each.setting.label)
     caption = (
         f"The validation {SCORES[score]} (%) of the first trial and of the best, with a seed that no reported run "
-        "uses. The best of several flatters, so these are no results. A method gets up to two spare trials, only to "
-        "bracket its rate. Settings that are not listed stayed as written. Every trial is in tuning.csv."
+        "uses. The best of several trials is partly luck, so do not quote these scores. A method gets up to two spare "
+        "trials if its best learning rate is the highest or lowest tried. "
+        "Settings that are not listed stayed as written. Every trial is in tuning.csv."
     )
     columns = [Column(title, numeric=False) for title in ("Method", "Chosen")]
-    columns += map(Column, ("As written", "Best", "Trials", "FLOPs"))
+    columns += map(Column, ("First trial (%)", "Best trial (%)", "Trials", "FLOPs"))
     return Table("tuning", "Chosen settings", caption, columns, list(map(row, tuned)), [t.arm for t in tuned if t.arm])
