@@ -161,8 +161,20 @@ def test_several_id_columns_make_one_grouping(root, ids, groups):
     assert (None if found is None else found.tolist()) == groups
 
 
-def test_an_id_column_is_the_label_only_if_there_is_no_other(root):
-    assert listed(root, "id,subject\n0,ann\n1,bob\n") == {"train": {0: "ann", 1: "bob"}}
+@pytest.mark.parametrize("column", ["patient_id", "Subject", "video"])
+def test_a_column_of_groups_is_never_guessed_to_be_the_label(root, column):
+    with pytest.raises(UserError, match=f"`{column}` is taken for groups"):
+        listed(root, f"path,{column}\n0.png,ann\n1.png,bob\n")
+
+
+def test_a_test_table_with_patients_and_no_labels_is_set_aside(tmp_path):
+    paint(tmp_path, {f"{shade}.png": shade for shade in range(4)})
+    (tmp_path / "train.csv").write_text("id,patient_id,label\n0,7,0\n1,8,1\n")
+    (tmp_path / "test.csv").write_text("id,patient_id\n2,0\n3,1\n")
+    assert list_own(tmp_path, 4).splits.tolist() == ["train", "train"]
+
+
+def test_the_label_is_guessed_beside_a_column_of_groups(root):
     assert listed(root, "id,patient_id,breed\n0,0,pug\n1,1,lab\n2,1,pug\n") == {"train": {0: "pug", 1: "lab", 2: "pug"}}
     assert listed(root, "id,patient_id,cat,dog\n0,0,1,0\n1,1,0,1\n") == {"train": {0: "cat", 1: "dog"}}
 

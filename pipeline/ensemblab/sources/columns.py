@@ -171,7 +171,12 @@ def _unlabelled(header: list[str], sample: list[list[str]], file: Path) -> Colum
     one_hot = [place for place in rest if 2 * bits[place].count(None) < len(sample)]  # a slip is told by its line
     if len(one_hot := [place for place in one_hot if place not in {*ids} & {*_matching(header, f".+{ID}")}]) > 1:
         return Columns(header, places, tuple(one_hot))
-    if len(rest := [place for place in rest if place not in ids] or rest) != 1:
+    if rest and {*rest} <= {*ids}:
+        raise NoLabelsError(
+            f"{file} has no column of labels: `{header[rest[0]]}` is taken for groups of related images. "
+            "If it holds the classes, rename it to `label`."
+        )
+    if len(rest := [place for place in rest if place not in ids]) != 1:
         return None
     return Columns(header, places | {"label": rest[0]}, guess=f"`{header[rest[0]]}` is taken for the label")
 
