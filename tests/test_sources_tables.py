@@ -167,11 +167,15 @@ def test_a_column_of_groups_is_never_guessed_to_be_the_label(root, column):
         listed(root, f"path,{column}\n0.png,ann\n1.png,bob\n")
 
 
-def test_a_test_table_with_patients_and_no_labels_is_set_aside(tmp_path):
+@pytest.mark.parametrize("column", ["patient_id", "sex"])
+def test_a_test_table_with_another_column_and_no_labels_is_set_aside(tmp_path, column):
     paint(tmp_path, {f"{shade}.png": shade for shade in range(4)})
-    (tmp_path / "train.csv").write_text("id,patient_id,label\n0,7,0\n1,8,1\n")
-    (tmp_path / "test.csv").write_text("id,patient_id\n2,0\n3,1\n")
+    (tmp_path / "train.csv").write_text(f"id,{column},label\n0,7,0\n1,8,1\n")
+    (tmp_path / "test.csv").write_text(f"id,{column}\n2,0\n3,1\n")
     assert list_own(tmp_path, 4).splits.tolist() == ["train", "train"]
+    (tmp_path / "train.csv").write_text("id,breed\n0,0\n1,1\n")
+    (tmp_path / "test.csv").write_text("id,breed\n2,0\n3,1\n")
+    assert list_own(tmp_path, 4).splits.tolist() == ["train", "train", "test", "test"]
 
 
 def test_the_label_is_guessed_beside_a_column_of_groups(root):

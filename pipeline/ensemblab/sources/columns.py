@@ -96,6 +96,15 @@ def read_rows(file: Path) -> tuple[Columns, list[Row]]:
     return columns, [(line, cells) for line, cells in book[reading] if line >= start]
 
 
+def require_same_label(test: Path, training: Path) -> None:
+    """A test table is often the training table without its label, and what remains of it is no label."""
+    ours = read_rows(test)[0]
+    if ours.guess and (name := ours.header[ours.places["label"]]):
+        theirs = read_rows(training)[0]
+        if name in theirs.header and theirs.header.index(name) not in (theirs.places.get("label"), *theirs.one_hot):
+            raise NoLabelsError(f"{test} has only `{name}`, which is not the label in {training.name}.")
+
+
 def _text_rows(file: Path, delimiter: str, *, strict: bool) -> Iterator[Row]:
     """Those that are not blank. Unless `strict`, an open quote swallows the rest of the file."""
     line = 1

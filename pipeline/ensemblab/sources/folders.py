@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ensemblab.errors import UserError, warn
-from ensemblab.sources.columns import ONE_HOT_TABLE, TABLES, NoLabelsError, is_table
+from ensemblab.sources.columns import ONE_HOT_TABLE, TABLES, NoLabelsError, is_table, require_same_label
 from ensemblab.sources.decoding import Photo
 from ensemblab.sources.images import find_files, is_image
 from ensemblab.sources.layout import Parts, below, class_folders, find_splits, is_unsorted, split_in, wrappers
@@ -142,6 +142,8 @@ def _read_listed(root: Path, tables: dict[Path, str], images: list[Path]) -> lis
     found, photos = {os.path.normpath(path): path for path in images}, []
     for table, split in tables.items():
         try:
+            for training in (other for other in tables if split == "test" and tables[other] == "train"):
+                require_same_label(table, training)
             listed = read_table(table, split=split)
         except NoLabelsError as error:
             if split != "test":
