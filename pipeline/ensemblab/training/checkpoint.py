@@ -39,9 +39,11 @@ class Checkpoints:
         return due
 
     def save(self) -> None:
-        compiled = self.trainer.executor.compiled_epochs
-        notes = json.dumps({"history": self.trainer.history, "shelf": self.weights.digests, "compiled": compiled})
-        tensors = {"notes": torch.frombuffer(bytearray(notes.encode()), dtype=torch.uint8)}
+        tensors: dict[str, Tensor] = {}
+        compiled, start = self.trainer.executor.compiled_epochs, self.trainer.start
+        notes = {"history": self.trainer.history, "shelf": self.weights.digests, "compiled": compiled}
+        text = json.dumps(notes | {"changes": start and start.changes(tensors)})
+        tensors["notes"] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
         tensors |= {f"method/{key}": value for key, value in self.trainer.method.state.state_dict().items()}
         tensors |= {f"optimizer/{key}": value for key, value in self.trainer.optimizer.state_dict().items()}
         payload = save(on_cpu(tensors))
@@ -55,25 +57,30 @@ class Checkpoints:
         """Load the newest sound checkpoint, if there is one."""
         for path in (self.latest, self.previous):
             if path.exists():
-                if self._load(path.read_bytes()):
+                if not (fault := self._load(path.read_bytes())):
                     return True
-                warn(f"{self.trainer.job.name}: a checkpoint is damaged, so its epochs are trained again.")
+                warn(f"{self.trainer.job.name}: a checkpoint {fault}, so its epochs are trained again.")
                 path.unlink()
         return False
 
-    def _load(self, content: bytes) -> bool:
+    def _load(self, content: bytes) -> str | None:
         payload, crc = content[:-4], content[-4:]
         if not payload or zlib.crc32(payload).to_bytes(4) != crc:
-            return False
+            return "is damaged"
         tensors = load(payload)
         notes = json.loads(tensors["notes"].numpy().tobytes())
         if not self.weights.holds(notes["shelf"]):
-            return False
+            return "is damaged"
+        try:
+            if self.trainer.start and notes.get("changes"):
+                self.trainer.start.apply(notes["changes"], tensors)
+        except KeyError as error:
+            return f"lacks {error.args[0]}, which the method did not make in `__post_init__`"
         self.trainer.method.state.load_state_dict(_under("method/", tensors))
         self.trainer.optimizer.load_state_dict(_under("optimizer/", tensors))
         self.trainer.history, self.weights.digests = notes["history"], notes["shelf"]
         self.trainer.executor.resume(len(notes["history"]), notes.get("compiled", 0))
-        return True
+        return None
 
 
 def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

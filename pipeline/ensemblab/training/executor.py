@@ -36,6 +36,8 @@ class Executor:
     def prepare(self) -> None:
         """Once an epoch is loaded. It checks every epoch, since Python may change what a graph has frozen."""
         started = time.perf_counter()
+        if self.capture and self.step.optimizer.own:
+            self._stop_capturing("its method brings its own optimiser")
         if self.capture and (reason := self.method.why_not_capturable()):
             self._stop_capturing(reason)
         if self.compiles is None:

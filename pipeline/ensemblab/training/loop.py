@@ -14,11 +14,12 @@ from ensemblab.training.graphs import Replays
 from ensemblab.training.method import Method
 from ensemblab.training.optimizer import LossScale, Optimizer
 from ensemblab.training.randomness import generator, reseed
+from ensemblab.training.snapshot import Start
 from ensemblab.training.step import Step
 
 
 class Trainer:
-    """`history`, the method's state and the optimiser's are all that a restart needs."""
+    """A restart needs `history`, the method's state, the optimiser's, and a user's method's changes since `start`."""
 
     def __init__(self, method: Method, capture: Callable[[Step], Replays] | None = None) -> None:
         self.method = method
@@ -26,9 +27,11 @@ class Trainer:
         body = method.bench.body.within(method.model) if method.bench.body else []
         scaling = LossScale(self.runtime.device) if self.runtime.precision == "fp16" else None
         self.optimizer = Optimizer(method.model, self.job.recipe, body, scaling)
+        self.optimizer.adopt(method.bring_optimizer)
         self.step = Step(method, self.optimizer)
         self.executor = Executor(self.step, capture)
         self.history: list[Row] = []
+        self.start = None if type(method).__module__.startswith("ensemblab.") else Start(self.step)
 
     def epochs(self) -> Iterator[Row]:
         """Train the epochs that are left, pausing after each with its row of the history."""

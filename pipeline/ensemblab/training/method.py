@@ -112,6 +112,9 @@ class Method:
         logits = self.model(images).float()
         return self.criterion(logits, labels), logits
 
+    def bring_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer | None:
+        """An optimiser in place of the recipe's. It is stepped with a closure, at the rate times each `lr_share`."""
+
     def end_step(self) -> None:
         """After each update, without gradients. It is part of the step, so count with the tensor `steps_done`."""
 

@@ -3,7 +3,7 @@ compiler, which takes longer than many of a small study's jobs train.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from ensemblab.config.settings import Recipe
+from ensemblab.errors import UserError
 
 
 class LossScale:
@@ -33,6 +34,8 @@ class LossScale:
 class Optimizer:
     """`body` are the parameters that learn at the recipe's `body_lr` times the rate. At 0 they are frozen."""
 
+    own: torch.optim.Optimizer | None = None  # a method's, which takes the steps in place of `update`
+
     def __init__(
         self, model: nn.Module, recipe: Recipe, body: Iterable[Tensor] = (), scaling: LossScale | None = None
     ) -> None:
@@ -51,6 +54,36 @@ class Optimizer:
         for index, (name, parameter) in enumerate(named.items()):
             decays = recipe.decay_all or (parameter.ndim > 1 and not name.endswith("bias"))
             self.groups[shares.get(parameter, 1.0), recipe.weight_decay * decays].append(index)
+
+    def adopt(self, make: Callable[[list[dict[str, Any]]], torch.optim.Optimizer | None]) -> None:
+        groups: list[dict[str, Any]] = [
+            {"params": [self.parameters[i] for i in at], "lr": self.recipe.lr * x, "lr_share": x, "weight_decay": decay}
+            for (x, decay), at in self.groups.items()
+        ]
+        self.remake: Callable[[], Any] = lambda: make([each | {"params": [*each["params"]]} for each in groups])
+        if (own := self.remake()) is not None:
+            if not isinstance(own, torch.optim.Optimizer) or any("lr_share" not in each for each in own.param_groups):
+                raise UserError("`bring_optimizer` must return a torch optimiser whose groups all have an `lr_share`.")
+            if self.scaling:  # an overflow must skip the step, which such an optimiser has already begun
+                raise UserError("A method's own optimiser cannot train in fp16. Set `precision: float32` or `bf16`.")
+            self.own, self.buffers, self.velocities, self.squares = own, [], [], []
+
+    def step(self, take_pass: Callable[[], Tensor], lr: Tensor) -> None:
+        if not (own := self.own):
+            take_pass()
+            return self.update(lr)
+
+        def closure() -> Any:
+            own.zero_grad()
+            loss = take_pass()
+            if self.recipe.clip_norm:
+                nn.utils.clip_grad_norm_((p for g in own.param_groups for p in g["params"]), self.recipe.clip_norm)
+            return loss
+
+        for group in own.param_groups:
+            group["lr"] = float(lr) * group["lr_share"]
+        own.step(closure)
+        return own.zero_grad()
 
     def backward(self, loss: Tensor) -> None:
         (loss * self.scaling.scale if self.scaling else loss).backward()
@@ -83,6 +116,9 @@ class Optimizer:
         """Forget every gradient so far, as a new optimiser would. `steps` goes on counting the job's."""
         for buffer in self.buffers:
             buffer.zero_()
+        if self.own:
+            vars(self.own).clear()  # in place, since a checkpoint knows it by its identity
+            vars(self.own).update(vars(self.remake()))
 
     def state_dict(self) -> dict[str, Tensor]:
         buffers = {str(index): buffer for index, buffer in enumerate(self.buffers)}

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ensemblab.errors import UserError
 from ensemblab.training.method import Method
 from ensemblab.training.optimizer import Optimizer
 
@@ -39,11 +40,23 @@ class Step:
         full = self.method.recipe.batch_size
         at = self.cursor * full + torch.arange(size, device=self.cursor.device)
         images, labels = self.feed.batch(self.draws.index_select(1, at))
-        with self.runtime.autocast(cached=False):  # a graph would go on using the first step's cast weights
-            loss, logits = (self.full_batch_loss if size == full else self.method.loss)(images, labels)
-        self.optimizer.backward(loss)
+        passes: list[tuple[Tensor, Tensor]] = []
+
+        @torch.enable_grad()
+        def take_pass() -> Tensor:
+            kept = [(buffer, buffer.clone()) for buffer in self.method.model.buffers()] if passes else []
+            with self.runtime.autocast(cached=False):  # a graph would go on using the first step's cast weights
+                passes.append((self.full_batch_loss if size == full else self.method.loss)(images, labels))
+            self.optimizer.backward(passes[-1][0])
+            for buffer, before in kept:  # BatchNorm's statistics stay the first pass's
+                buffer.detach().copy_(before)
+            return passes[-1][0].detach()
+
+        self.optimizer.step(take_pass, self.rates.index_select(0, self.cursor)[0])
+        if not passes:
+            raise UserError(f"{type(self.optimizer.own).__name__}.step must call its closure, for the gradients.")
+        loss, logits = passes[0]
         with torch.no_grad():
-            self.optimizer.update(self.rates.index_select(0, self.cursor)[0])
             self.method.steps_done += 1
             self.method.end_step()
             self.losses.index_copy_(0, self.cursor, loss.detach().float()[None])
