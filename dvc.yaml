@@ -117,6 +117,9 @@ stages:
       - pipeline/ensemblab
     outs:
       - reports/index.html
+      - reports/labels.html
+      - reports/predictions.csv
+      - reports/best.json: {cache: false}
       - reports/runs.csv: {cache: false}
       - reports/comparisons.csv: {cache: false}
       - reports/tuning.csv: {cache: false}

@@ -24,7 +24,8 @@ def main() -> None:
     methods = {
         f"{kind.__module__.removeprefix('ensemblab.methods.')}:{kind.__name__}": kind for kind in built_in().values()
     }
-    public = [f"{home}.{name}" for name, home in ensemblab._HOMES.items()]
+    public = [f"{home}.{name}" for name, home in ensemblab._HOMES.items() if name != "load_study"]
+    public += ["methods.predictors.method_of"]
     parts = ["loop", "network", *(f"network {arch}" for arch in ARCHITECTURES), *public]
     parts += [f"methods.{code.replace(':', '.')}" for code in methods]
     if unknown := set(sys.argv[1:]) - set(parts):

@@ -5,11 +5,14 @@ import os
 import signal
 from contextlib import suppress
 
+import torch
+
 from ensemblab.config.methods import METHODS
 from ensemblab.config.plan import read_plan, write_plan
 from ensemblab.data.store import read_data
 from ensemblab.errors import Diverged
 from ensemblab.methods import built_in, method_class
+from ensemblab.methods.predictors import method_of
 from ensemblab.plan.load import load_params
 from ensemblab.plan.planner import make_plan
 from ensemblab.schedule.phases import aggregate
@@ -19,6 +22,7 @@ from ensemblab.sources.prepare import prepare
 from ensemblab.training import checkpoint, provenance
 from ensemblab.training.context import JobContext
 from ensemblab.training.device import set_up
+from ensemblab.training.features import with_features
 from ensemblab.training.job import run_job
 from ensemblab.training.loop import Trainer
 from ensemblab.training.optimizer import Optimizer
@@ -72,7 +76,7 @@ def changed(job, **changes):
 
 def train(study, plan, job):
     data = next(spec for spec in plan.datasets if spec.name == job.dataset)
-    return run_job(study, job, data, method_class(job, study.root))
+    return run_job(study, job, data, method_of(study, job))
 
 
 def train_all(study):
@@ -98,6 +102,8 @@ def tune_and_train(study):
 
 def trainer_of(study, job, scratch, runtime=None, method=None, graphs=None):
     data, teacher = read_data(study.data(job.dataset)), provenance.teacher_weights(study, job)
+    if job.network.frozen:
+        data = with_features(study, job, data, torch.device("cpu"))[0]
     bench = JobContext(job, data, runtime or set_up(job.precision), WeightStore(scratch), study.networks, teacher)
     return Trainer((method or method_class(job, study.root))(bench), graphs)
 

@@ -92,7 +92,7 @@ def test_a_rebuilt_predictor_gives_the_runs_logits_in_any_batch(jobs, model, arm
     study, job, run = jobs[model, arm]
     predictor, images = rebuilt(study, job, run), torch.tensor(read_data(study.data("toy")).test.images)
     for rows in ([7], [9, 2, 30, 7, 1]):
-        logits = predictor.networks[0](predictor.inputs(images[rows]))
+        logits = predictor.parts(images[rows])[0]
         assert logits.shape == (*filter(None, ARMS[arm][1:]), len(rows), 3)
         np.testing.assert_allclose(pool(logits), run.array("test_logits")[rows], atol=1e-4)
     assert run.outcome.steps == jobs[model, "plain"][2].outcome.steps

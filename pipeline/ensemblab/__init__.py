@@ -12,6 +12,7 @@ __all__ = [
     "fold",
     "ine_loss",
     "load_export",
+    "load_study",
     "split_classifier",
     "use_ste",
 ]
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from ensemblab.models.heads import SplitHeads
     from ensemblab.models.ste import STELinear
     from ensemblab.models.surgery import fold, split_classifier, use_ste
+    from ensemblab.report.frames import load_study
     from ensemblab.training.method import Method
 
 _HOMES = {
@@ -33,6 +35,7 @@ _HOMES = {
     "fold": "models.surgery",
     "ine_loss": "methods.objectives",
     "load_export": "export.predictor",
+    "load_study": "report.frames",
     "split_classifier": "models.surgery",
     "use_ste": "models.surgery",
 }

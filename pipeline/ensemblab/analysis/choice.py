@@ -1,4 +1,4 @@
-"""The run to export for each data set. The choice sees validation data only, and only the first look's seeds."""
+"""The best single network of each data set. The choice sees validation data only, and only the first look's seeds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,15 +14,12 @@ class Choice:
     """Without validation data nothing is `chosen`, and `result` is merely the data set's first.
 
     `run` is the result's own or, under cross-validation, its best fold's.
-    `ahead` is an arm of several networks that scored higher, and `scores` has both arms' mean validation scores.
     """
 
     arm: Arm
     result: Result
     run: str
     chosen: bool = True
-    ahead: Arm | None = None
-    scores: tuple[float, float] = (0.0, 0.0)
     tied: bool = False  # with another single network, so that NLL decided
 
 
@@ -39,10 +36,10 @@ def choose(arms: Sequence[Arm], plan: Plan) -> list[Choice]:
         merits = {arm: merit(*results) for arm, results in first.items()}
         ranked = sorted(merits, key=merits.__getitem__, reverse=True)
         if best := next((arm for arm in ranked if arm.results[0].networks == 1), None):
-            result, scores = max(first[best], key=merit), (merits[best][0], merits[ranked[0]][0])
-            run = max(result.folds or [result], key=merit).run
-            tied = sum(merits[arm][0] == scores[0] and arm.results[0].networks == 1 for arm in ranked) > 1
-            choices.append(Choice(best, result, run, True, ranked[0] if scores[1] > scores[0] else None, scores, tied))
+            runs = [(result, run) for result in first[best] for run in result.folds or [result]]
+            result, run = max(runs, key=lambda each: merit(each[1]))
+            tied = sum(merits[arm][0] == merits[best][0] and arm.results[0].networks == 1 for arm in ranked) > 1
+            choices.append(Choice(best, result, run.run, True, tied))
         else:
             result = found[0].results[0]
             choices.append(Choice(found[0], result, result.job.name, chosen=False))

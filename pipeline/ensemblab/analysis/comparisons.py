@@ -8,7 +8,7 @@ import numpy as np
 from ensemblab.analysis.arms import Arm, by_setting
 from ensemblab.analysis.results import Result
 from ensemblab.analysis.verdicts import Difference, Paired, Sample, compare
-from ensemblab.config.specs import Plan
+from ensemblab.config.specs import PROBE, Plan
 from ensemblab.data.about import About, about_file, read_about
 from ensemblab.study import Study
 
@@ -68,7 +68,9 @@ def _paired(arm: Arm, baseline: Arm, score: str, abouts: Mapping[str, About]) ->
 
 
 def _pairs(arm: Arm, baseline: Arm) -> list[tuple[Result, Result]]:
-    """An ensemble of seeds is one result, which meets each of its members."""
+    """An ensemble of seeds is one result, which meets each of its members. A probe is the same for any seed."""
+    if len(arm.results) == 1 and arm.job.code == PROBE and arm.job.network.frozen:
+        return [(arm.results[0], base) for base in baseline.results]
     if not arm.per_seed:
         return [(arm.results[0], base) for base in baseline.results[: arm.results[0].networks]]
     return [(own, base) for own in arm.results for base in baseline.results if own.seed == base.seed]

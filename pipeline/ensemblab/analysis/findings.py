@@ -4,16 +4,18 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ensemblab.analysis.arms import Arm, gather_arms
+from ensemblab.analysis.best import Selector
 from ensemblab.analysis.choice import Choice, choose
 from ensemblab.analysis.comparisons import Comparison, compare_arms, read_abouts
 from ensemblab.analysis.curves import Histories
 from ensemblab.analysis.doubts import Doubt, find_doubts
+from ensemblab.analysis.recommendation import Recommendation, recommend
 from ensemblab.analysis.results import Result, collect_results
 from ensemblab.analysis.robustness import with_evaluation
 from ensemblab.analysis.second_look import Look, looks_made
 from ensemblab.analysis.tuning import TunedArm, tuned_arms
 from ensemblab.config.specs import Plan
-from ensemblab.data.about import About
+from ensemblab.data.about import About, read_names
 from ensemblab.runs.folder import Run
 from ensemblab.runs.planned import read_planned
 from ensemblab.study import Study
@@ -52,6 +54,19 @@ class Findings:
     @cached_property
     def choices(self) -> list[Choice]:
         return choose(self.arms, self.plan)
+
+    @cached_property
+    def recommendations(self) -> list[Recommendation]:
+        best = Selector(self.plan).best(self.runs.values())
+        return [recommend(each, best.get(each.arm.setting.dataset), self.runs, self.plan) for each in self.choices]
+
+    @cached_property
+    def names(self) -> dict[str, dict[str, list[str]]]:
+        """For each data set and split, the images' names in the order of their predictions, where they are known."""
+        found = {data.name: read_names(self.study.data(data.name)) for data in self.plan.datasets}
+        for name, about in self.abouts.items():
+            found[name] |= {"test": about.test_names} if about.test_names else {}
+        return found
 
     @cached_property
     def doubts(self) -> dict[str, list[Doubt]]:

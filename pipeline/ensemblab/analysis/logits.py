@@ -3,7 +3,7 @@
 A test set has images of every class, so its logits grow with the square of the classes: 400 MB a run at 10,000.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from safetensors import safe_open
 
 from ensemblab.errors import UserError
 from ensemblab.runs import scores
+from ensemblab.runs.ensembles import Member
 from ensemblab.runs.folder import Run
 
 BLOCK = 2**21  # numbers
@@ -51,13 +52,20 @@ def stored_members(run: Run, name: str) -> list[Logits]:
     return [Lazy(tuple(shape), partial(_read, run, name, index)) for index in range(count)]
 
 
-def pooled(members: Sequence[Logits]) -> Logits:
-    """The logits of the members' mean probabilities."""
+def pooled(members: Sequence[Logits], scales: Sequence[float] = ()) -> Logits:
+    """The logits of the members' mean probabilities or, with `scales`, the sum of their scaled logits."""
 
     def read(rows: slice) -> NDArray[np.float32]:
-        return scores.mean_of_probabilities(np.stack([member[rows] for member in members]))
+        each = np.stack([member[rows] for member in members])
+        return np.tensordot(np.array(scales, np.float32), each, 1) if scales else scores.mean_of_probabilities(each)
 
     return _held_if_small(Lazy(members[0].shape, read))
+
+
+def of_members(members: Sequence[Member], runs: Mapping[str, Run], split: str) -> Logits:
+    """What they predict together for a split."""
+    each = [stored(runs[run], f"{split}_{array}") for run, array in (member.scored_in for member in members)]
+    return pooled(each, [member.scale for member in members if member.scale])
 
 
 def votes(logits: Logits) -> NDArray[np.int64]:

@@ -1,6 +1,6 @@
 """Metrics of one set of predictions."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -77,17 +77,16 @@ def most_confused(predictions: Predictions, count: int) -> Labels:
     return np.array(list(dict.fromkeys(ranked))[:count])
 
 
-def confident_mistakes(predictions: Predictions, count: int) -> Labels:
-    """Indices of the wrong predictions with the highest confidence, highest first."""
-    wrong = np.flatnonzero(~predictions.correct)
-    return wrong[np.argsort(-predictions.confidence[wrong], kind="stable")][:count]
-
-
 def recall(predictions: Predictions) -> Floats:
     """In percent, for each class. NaN for a class with no image."""
     counts = np.bincount(predictions.labels, minlength=predictions.classes)
     right = np.bincount(predictions.labels, predictions.correct, predictions.classes)
     return np.where(counts > 0, 100 * right / np.maximum(counts, 1), np.nan)
+
+
+def precision(predictions: Predictions) -> Floats:
+    """In percent, for each class. NaN for one that is never the answer."""
+    return recall(replace(predictions, labels=predictions.predicted, predicted=predictions.labels))
 
 
 def balanced_accuracy(predictions: Predictions) -> float:

@@ -17,6 +17,7 @@ from ensemblab.config.methods import MethodInfo
 from ensemblab.config.specs import Job, Plan
 from ensemblab.runs.ensembles import Ensemble, ensembles
 from ensemblab.runs.folder import Run
+from ensemblab.runs.record import Frozen
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,6 +128,7 @@ def collect_results(plan: Plan, runs: Mapping[str, Run]) -> list[Result]:
             if names[0] in trained and len(names) > 1 and finished.issuperset(names):
                 found = _with_ensemble(found, name, ensemble, trained, runs)
         variants = list(dict.fromkeys(["", *(result.variant for result in found)]))
+        found = [_with_backbones(result) for result in found]
         results += sorted(found, key=lambda result: (order.index(result.info.id), variants.index(result.variant)))
     return results
 
@@ -155,13 +157,14 @@ def _identity(info: MethodInfo, run: Run) -> dict[str, Any]:
 
 
 def _trained(info: MethodInfo, run: Run, runs: Mapping[str, Run]) -> Result:
-    lineage, seconds, flops = zip(*_lineage(run, runs), strict=True)
+    once = {entry[0].record.uid: entry for entry in _lineage(run, runs)}  # teachers may share a teacher
+    lineage, epochs, seconds, flops = zip(*once.values(), strict=True)
     return Result(
         **_identity(info, run),
         **_measure(_outputs(run), stored_members(run, "test_members")),
         **run.outcome.model_dump(include={"parameters_trained", "parameters_inference", "flops_inference"}),
         info=info,
-        epochs=run.record.job.epochs[-1],
+        epochs=sum(epochs),
         seconds=sum(seconds),
         networks=len(run.outcome.networks),
         flops_training=_total(flops),
@@ -170,15 +173,37 @@ def _trained(info: MethodInfo, run: Run, runs: Mapping[str, Run]) -> Result:
     )
 
 
-def _lineage(run: Run, runs: Mapping[str, Run], until: int = 0) -> Iterator[tuple[Run, float, float | None]]:
-    """The run and its teachers, each with the seconds and FLOPs that it had spent when its weights were taken."""
+def _lineage(run: Run, runs: Mapping[str, Run], until: int = 0) -> Iterator[tuple[Run, int, float, float | None]]:
+    """The run and its teachers, each with the epochs, seconds and FLOPs spent when its weights were taken."""
     job, seconds, flops = run.record.job, run.outcome.seconds, run.outcome.flops_training
     done = job.epochs.index(until) + 1 if until else len(job.epochs)
     if done < len(job.epochs):
         seconds = run.history()[done - 1]["seconds"]
-    yield run, seconds, flops and flops * (done / len(job.epochs))
-    if job.teacher:
-        yield from _lineage(runs[job.teacher.run], runs, job.teacher.epochs)
+    yield run, done, seconds, flops and flops * (done / len(job.epochs))
+    for name in job.taught_by:
+        yield from _lineage(runs[name], runs, job.teacher.epochs if job.teacher else 0)
+
+
+def inference_cost(runs: Sequence[Run]) -> tuple[int, float | None]:
+    """The parameters, and the FLOPs for an image, of runs that predict together. A frozen backbone counts once."""
+    backbones = _backbones(runs)
+    flops = _total([*(run.outcome.flops_inference for run in runs), *(each.flops for each in backbones)])
+    return sum(run.outcome.parameters_inference for run in runs) + sum(each.parameters for each in backbones), flops
+
+
+def _backbones(runs: Sequence[Run]) -> list[Frozen]:
+    return list({run.record.backbone.key: run.record.backbone for run in runs if run.record.backbone}.values())
+
+
+def _with_backbones(result: Result) -> Result:
+    """Its runs count only their heads. Training is charged one pass of each backbone over the training images."""
+    passes, own = [each.flops * each.images for each in _backbones(result.runs)], result.runs[0].record.backbone
+    return replace(
+        result,
+        flops_training=_total([result.flops_training, *passes]),
+        flops_inference=_total([result.flops_inference, own.flops if own else 0]),
+        parameters_inference=result.parameters_inference + (own.parameters if own else 0),
+    )
 
 
 def _total(counts: Sequence[float | None]) -> float | None:

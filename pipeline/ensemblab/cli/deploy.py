@@ -10,7 +10,7 @@ from ensemblab.study import Study
 
 
 def export(
-    run: Annotated[str, typer.Argument(help="A name from the `run` column of reports/runs.csv.")],
+    run: Annotated[str, typer.Argument(help="`best`, or a name from the `run` column of reports/runs.csv.")],
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     onnx: Annotated[bool, typer.Option("--onnx", help="Also write model.onnx.")] = False,
 ) -> None:
@@ -27,7 +27,7 @@ def predict(
     top: Annotated[int, typer.Option(min=1, help="Rows for each image, the likeliest class first.")] = 1,
     calibrated: Annotated[bool, typer.Option("--calibrated", help="Apply the fitted temperature.")] = False,
 ) -> None:
-    """Print each image's predicted class as CSV."""
+    """Print each image's predicted class as CSV. Images in folders named after classes are also scored."""
     from ensemblab.export.predictor import write_predictions
 
     write_predictions(model, images, top, sys.stdout, calibrated)

@@ -7,7 +7,7 @@ import sys
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -32,15 +32,23 @@ def init(
         int | None, typer.Option(min=0, max=256, help="Tune each of a preset's arms in this many trials.")
     ] = None,
     pixels: Annotated[
-        int | None, typer.Option(min=64, max=1024, help="With --data: the side at which photos are fine-tuned.")
+        int | None, typer.Option(min=64, max=1024, help="With --data: the side at which networks see the images.")
+    ] = None,
+    recall: Annotated[
+        str | None,
+        typer.Option(metavar="CLASS=SHARE", help="With --data: find this share of a class, such as bad=0.95."),
+    ] = None,
+    coverage: Annotated[
+        float | None,
+        typer.Option(help="With --data: answer with sets of labels that are right this often, such as 0.9."),
     ] = None,
 ) -> None:
     """Make a study, ready for `dvc repro`."""
     if (preset or "default") not in presets():
         raise UserError(f"There is no preset `{preset}`. The presets are: {', '.join(presets())}.")
-    for option, value in (("--hours", hours), ("--pixels", pixels)):
+    for option, value in (("--hours", hours), ("--pixels", pixels), ("--recall", recall), ("--coverage", coverage)):
         if value is not None and (preset or not data):
-            raise UserError(f"{option} sizes a study of your own images, so it needs --data, and no --preset.")
+            raise UserError(f"{option} is for a study of your own images, so it needs --data, and no --preset.")
     if hours is not None and not 0 < hours < math.inf:
         raise UserError(f"--hours takes a number above 0, such as 0.5, and not {hours:g}.")
     if trials is not None and data and not preset:
@@ -52,18 +60,39 @@ def init(
         params = re.sub(r"(?m)(^tuning:[^#]*?trials: )\d+", rf"\g<1>{trials}", params, count=1)
     if data:
         data = data.expanduser().resolve()
-        params, words = _for_own_data(params, data, folder.resolve(), bool(preset), hours or 1, pixels)
+        params, words = _for_own_data(
+            params, data, folder.resolve(), bool(preset), hours or 1, pixels, _decision(recall, coverage)
+        )
     create_study(folder, params)
     print(*words, f"\nNext: cd {shlex.quote(str(folder))} && dvc repro", sep="\n")
 
 
+def _decision(recall: str | None, coverage: float | None) -> dict[str, Any] | None:
+    from ensemblab.config.decision import Decision
+
+    label, _, share = (recall or "").rpartition("=")
+    try:
+        asked: dict[str, Any] = {} if recall is None else {"recall": {label: float(share if label else "")}}
+        asked |= {} if coverage is None else {"coverage": coverage}
+        return asked if asked and Decision.model_validate(asked) else None
+    except ValueError:
+        raise UserError("Give either --recall CLASS=SHARE or --coverage SHARE, with a share between 0 and 1.") from None
+
+
 def _for_own_data(
-    params: str, data: Path, folder: Path, keep_recipe: bool, hours: float, pixels: int | None
+    params: str,
+    data: Path,
+    folder: Path,
+    keep_recipe: bool,
+    hours: float,
+    pixels: int | None,
+    decision: dict[str, Any] | None,
 ) -> tuple[str, list[str]]:
     from ensemblab.config.specs import DataSpec
+    from ensemblab.plan.faults import unknown
     from ensemblab.sources.own import survey
     from ensemblab.sources.watch import watch_source
-    from ensemblab.studies.recipe import PHOTO, swap_data
+    from ensemblab.studies.recipe import swap_data
 
     if not data.exists():
         raise UserError(f"{data} does not exist.")
@@ -73,13 +102,13 @@ def _for_own_data(
     found = survey(data)
     if keep_recipe:
         return swap_data(params, data, found)
-    if pixels and found.side < PHOTO:
-        raise UserError(f"--pixels is for photos. Images of about {found.side} pixels are trained at their own size.")
-    from ensemblab.studies.sizing import sized_recipe
+    for label in (label for label in (decision or {}).get("recall", ()) if label not in found.names):
+        raise UserError(unknown("--recall", label, found.names))
+    from ensemblab.studies.sizing import sized_study
     from ensemblab.training.device import find_device
 
-    print("Timing a few steps of each method on this machine...", file=sys.stderr, flush=True)
-    return sized_recipe(params, data, found, find_device().type == "cuda", hours, pixels)
+    print("Fetching pretrained networks, and timing them on this machine...", file=sys.stderr, flush=True)
+    return sized_study(data, found, find_device().type != "cpu", hours, pixels, decision)
 
 
 def check(
@@ -91,9 +120,10 @@ def check(
     from ensemblab.plan.dry_run import dry_run_networks
     from ensemblab.plan.load import load_params
     from ensemblab.plan.planner import make_plan
+    from ensemblab.schedule.display import duration
     from ensemblab.schedule.status import stale_jobs
     from ensemblab.sources.watch import watch_source
-    from ensemblab.studies.estimate import duration, estimate_seconds
+    from ensemblab.studies.estimate import estimate_seconds
     from ensemblab.sweeps.experiments import warn_of_untracked_source
     from ensemblab.training.device import find_device
 
@@ -120,6 +150,8 @@ def check(
         print(f"Tuning adds {_size(tuning)}, and up to two spare trials an arm. Stale: {_size(trials)}.")
     for arch, licence in plan.licences.items():
         print(f"The licence of the weights of {arch} is {licence}.")
+    if plan.budget:
+        print(f"The budget of {plan.budget.hours:g} h buys only some of these, step by step.")
     if plan.second_look:
         print(f"The second look adds at most {_size(plan.second_jobs)}.")
     if plan.trial:
@@ -152,7 +184,7 @@ def _size(jobs: list["Job"]) -> str:
 
 def _print_jobs(plan: "Plan", stale: set[str], seconds: dict[str, float] | None) -> None:
     """A line for each method, data set and model, with its seeds together."""
-    from ensemblab.studies.estimate import duration
+    from ensemblab.schedule.display import duration
 
     arm = attrgetter("folder")
     width = max(len(arm(job)) for job in plan.jobs)

@@ -23,6 +23,7 @@ LOOP = (
     "config.specs.Job",
     "data.folds.read_fold",
     "training.device.set_up",
+    "training.features.start_from_probe",
     "training.loop.Trainer",
     "training.context.JobContext",
     "tuning.data.without_test",
@@ -74,6 +75,7 @@ class Numerics:
         arch = job.network.arch
         parts = {"loop": "loop", "network": f"network {arch}" if arch in ARCHITECTURES else "network"}
         module, _, name = job.code.partition(":")
+        parts |= {"teachers": "methods.predictors.method_of"} if job.teachers else {}
         if not module.startswith(OWN):
             parts["method"] = f"methods.{module}.{name}"
             return {role: self.revision(part) for role, part in parts.items()}

@@ -21,6 +21,7 @@ def write_plan(plan: Plan, study: Study) -> None:
     phases: dict[str, dict[str, str]] = {phase: {} for phase in PHASES}
     for job in (*plan.jobs, *plan.trial_teachers):
         phases[job.stage][job.name] = stated(job)
+    phases["compare"] |= {"budget": digest(plan.budget.model_dump_json(), plan.score)} if plan.budget else {}
     write_if_changed(study.plan / "plan.json", f"{plan.model_dump_json()}\n".encode())
     write_only(study.plan / "data", {f"{data.name}.json": data.model_dump_json(indent=1) for data in plan.datasets})
     write_only(study.plan / "phases", {f"{phase}.json": json.dumps(jobs, indent=1) for phase, jobs in phases.items()})
@@ -45,10 +46,14 @@ def write_if_changed(path: Path, content: bytes) -> None:
 
 
 def read_plan(study: Study) -> Plan:
-    """The plan as the `plan` stage last wrote it, with the settings that tuning chose and the second look's jobs."""
+    """The plan as the `plan` stage last wrote it, with the settings that tuning chose, the second look's jobs,
+    and only the jobs that its budget bought.
+    """
     plan = read_written_plan(study)
-    further = [job for job in plan.second_jobs if (study.plan / "jobs" / f"{job.name}.json").exists()]
+    gathered = {"/".join(path.with_suffix("").parts[-4:]) for path in study.plan.glob("jobs/*/*/*/seed*.json")}
+    further = [job for job in plan.second_jobs if job.name in gathered]
     plan = plan.model_copy(update={"jobs": [*plan.jobs, *further]})
+    plan = plan.limited_to(gathered) if gathered else plan
     return with_choices(plan, read_choices(plan, study))
 
 

@@ -16,6 +16,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Interpolation = Literal["auto", "bilinear", "bicubic"]
 CropShare = Annotated[float, Field(gt=0, le=1)] | Literal["auto"] | None
 Precision = Literal["auto", "float32", "bf16", "fp16"]
+UNAUGMENTED = {"pad": 0, "flip": False, "vertical_flip": False, "min_area": 1.0, "jitter": 0.0, "cutmix": 0.0}
 
 
 class Settings(BaseModel):
@@ -23,7 +24,11 @@ class Settings(BaseModel):
 
 
 class Network(Settings):
-    """Which network to build, and the size at which it sees an image."""
+    """Which network to build, and the size at which it sees an image.
+
+    Of a `frozen` one only a new head trains, on its stored features. `hidden` are the widths of that head's layers.
+    Of any other, the first `frozen_share` of the blocks stay as they are, and the classifier may start as a probe.
+    """
 
     arch: str = "small-cnn"
     args: dict[str, JsonValue] = Field(default_factory=dict)
@@ -34,6 +39,10 @@ class Network(Settings):
     crop: Pixels | None = None
     crop_share: CropShare = None
     interpolation: Interpolation = "bilinear"
+    frozen: bool = False
+    hidden: Annotated[list[Annotated[int, Field(ge=1, le=65_536)]], Field(max_length=16)] = Field(default_factory=list)
+    frozen_share: Rate = 0.0
+    probe_head: bool = False
 
     @field_validator("arch")
     @classmethod
@@ -43,6 +52,11 @@ class Network(Settings):
     @property
     def is_own(self) -> bool:
         return ":" in self.arch and not self.arch.startswith(TIMM)
+
+    @property
+    def backbone(self) -> "Network":
+        """What its features depend on."""
+        return self.model_copy(update={"frozen": True, "hidden": [], "frozen_share": 0.0, "probe_head": False})
 
 
 class Recipe(Settings):

@@ -1,18 +1,23 @@
 """What the plan writes and the later stages read. A spec holds every setting that can change its result."""
 
+from collections.abc import Container
 from typing import Any, Literal
 
 from pydantic import AliasChoices, Field, JsonValue, model_validator
 
 from ensemblab.config import format1
+from ensemblab.config.budget import Budget
+from ensemblab.config.decision import Decision
 from ensemblab.config.evaluation import Evaluate
+from ensemblab.config.folds import whole_model
 from ensemblab.config.methods import METHODS, MethodInfo, run_name
 from ensemblab.config.pixels import Fit, Intensity
 from ensemblab.config.search import Point, Space
-from ensemblab.config.settings import Network, Precision, Recipe, Settings
+from ensemblab.config.settings import UNAUGMENTED, Network, Precision, Recipe, Settings
 
 OWN = "methods."  # how a job's `code` starts if its class is in the study's methods/
 TRIAL_TEACHER = ".teacher"  # how the folder ends of the run that students' trials start from
+PROBE = "probe:Probe"  # the linear probe's `code`
 Score = Literal["accuracy", "balanced_accuracy"]
 
 
@@ -38,6 +43,7 @@ class DataSpec(Settings):
     evaluation_only: bool = False
     test_curves: bool = False
     label_noise: float = 0.0
+    calibration: float = 0.0
 
     @property
     def stages(self) -> list[str]:
@@ -57,7 +63,8 @@ class Job(Settings):
     """One training run, by the class that `code` names. `recipe.epochs` are its own, after its teacher's.
 
     `arm` is its name under `compare`. In the papers' sections that is empty, and `method` names the arm.
-    A job of tuning has a `trial_name`. It never sees the test split.
+    A job of tuning has a `trial_name`. It never sees the test split, and with `sample` only so many training images.
+    It starts from its `teacher`, and only learns from the outputs of `teachers`: runs, or arms' runs of its own seed.
     `keeps` tells a method that alters layers of starting weights which it would otherwise overwrite or thaw.
     """
 
@@ -75,8 +82,10 @@ class Job(Settings):
     precision: Precision = "auto"
     deterministic: bool = False
     teacher: Teacher | None = None
+    teachers: list[str] = Field(default_factory=list)
     settings: dict[str, JsonValue] = Field(default_factory=dict)
     trial_name: str | None = None
+    sample: int | None = None
     revisions: dict[str, str] = Field(default_factory=lambda: {"loop": "1", "network": "1", "method": "1"})
 
     @property
@@ -102,6 +111,21 @@ class Job(Settings):
             update={"run": f"{self.teacher.run.rpartition('/')[0]}/seed{seed}"}
         )
         return self.model_copy(update={"seed": seed, "teacher": teacher})
+
+    @property
+    def taught_by(self) -> list[str]:
+        """The names of the runs that it waits for."""
+        paired = [name if name.count("/") == 3 else f"{name}/seed{self.seed}" for name in self.teachers]
+        return [self.teacher.run] if self.teacher else paired
+
+    @property
+    def as_trained(self) -> "Job":
+        """What its method sees of it. On stored features nothing is pretrained, augmented or a body."""
+        if not self.network.frozen:
+            return self
+        network = Network(arch=self.network.arch, frozen=True, hidden=self.network.hidden)
+        recipe = self.recipe.model_copy(update=UNAUGMENTED | {"body_lr": 1.0})
+        return self.model_copy(update={"network": network, "recipe": recipe})
 
     @property
     def random_seed(self) -> int:
@@ -192,6 +216,8 @@ class Plan(Settings):
     jobs: list[Job]
     arms: dict[str, MethodInfo] = Field(default_factory=dict)
     evaluate: Evaluate = Evaluate()
+    decision: Decision | None = None
+    budget: Budget | None = None
     rate_keys: dict[str, str] = Field(default_factory=dict)  # where in params.yaml each arm's rate is set
     searches: list[Search] = Field(default_factory=list)
     # The teachers of students' trials, with their settings as written. Format 2 has another name for them.
@@ -209,6 +235,18 @@ class Plan(Settings):
         """Every job that a second look may ask for."""
         further = dict(zip(self.seeds, self.second_seeds, strict=False))
         return [job.with_seed(further[job.seed]) for job in self.jobs if job.seed in further]
+
+    def is_optional(self, job: Job) -> bool:
+        """Whether the budget decides if it is trained. A student of other runs always is."""
+        budget = self.budget
+        return bool(budget and job.arm and whole_model(job.model) in budget.seconds and not job.teachers)
+
+    def limited_to(self, names: Container[str]) -> "Plan":
+        """Without the optional jobs that are not named, and without their tuning."""
+        jobs = [job for job in self.jobs if job.name in names or not self.is_optional(job)]
+        folders = {job.folder for job in jobs}
+        searches = [search for search in self.searches if not folders.isdisjoint(search.heirs)]
+        return self.model_copy(update={"jobs": jobs, "searches": searches}) if self.budget else self
 
     @property
     def trials(self) -> list[Job]:

@@ -1,5 +1,7 @@
 """What the data stage says of a data set, for people: data/NAME/about. Training never reads it."""
 
+import csv
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -39,6 +41,19 @@ def about_file(folder: Path) -> Path:
 
 def contact_sheet_file(folder: Path) -> Path:
     return folder / "about" / "contact_sheet.png"
+
+
+def splits_file(folder: Path) -> Path:
+    return folder / "about" / "splits.csv"
+
+
+def read_names(folder: Path) -> dict[str, list[str]]:
+    """Each split's images, in their stored order. Formats 1 and 2 have no such list."""
+    names: dict[str, list[str]] = {}
+    with suppress(FileNotFoundError), splits_file(folder).open(encoding="utf-8", newline="") as file:
+        for row in csv.DictReader(file):
+            names.setdefault(row["split"], []).append(row["path"])
+    return names
 
 
 def read_about(folder: Path) -> About:

@@ -46,7 +46,7 @@ class Feed:
         self.labels = torch.from_numpy(split.labels).to(device)
         # Where streamed images arrive. A graph reads its input from one address.
         rows = 0 if self.resident else max(self.sizes)
-        self.buffer = torch.zeros(rows, *self.images.shape[1:], dtype=torch.uint8, device=device)
+        self.buffer = torch.zeros(rows, *self.images.shape[1:], dtype=self.images.dtype, device=device)
 
     def __len__(self) -> int:
         """The number of batches."""

@@ -18,6 +18,7 @@ from ensemblab.errors import UserError
 
 SPLITS = ("train", "val", "test")
 HELD_OUT = "unfamiliar"  # stored beside the splits: the test images of the classes that training never sees
+CALIBRATION = "calibration"  # likewise: images that neither train nor choose a model, on which a decision is set
 
 
 class DataInfo(BaseModel, frozen=True):
@@ -40,9 +41,9 @@ class DataInfo(BaseModel, frozen=True):
 
 @dataclass(frozen=True)
 class Split:
-    images: NDArray[np.uint8]  # (n, height, width, channels), memory-mapped and read-only
+    images: NDArray[Any]  # (n, height, width, channels), memory-mapped and read-only. Or features, (n, 1, 1, width)
     labels: NDArray[np.int64]  # (n,)
-    groups: NDArray[np.int64] | None = None  # (n,), alike for related images. Only where tuning must hold some out
+    groups: NDArray[np.int64] | None = None  # (n,), alike for related images, if there are any
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -56,6 +57,12 @@ class Data:
     train: Split
     val: Split
     test: Split
+    calibration: Split | None = None
+
+    @property
+    def splits(self) -> dict[str, Split]:
+        """Those that have images."""
+        return {name: split for name in (*SPLITS, CALIBRATION) if (split := getattr(self, name))}
 
 
 def blank_data(preprocessing: Preprocessing, classes: list[str]) -> Data:
@@ -85,7 +92,8 @@ def read_info(folder: Path) -> DataInfo:
 
 
 def read_data(folder: Path) -> Data:
-    data = Data(read_info(folder), *(_read_split(folder, split) for split in SPLITS))
+    stored = [*SPLITS, *[CALIBRATION] * array_file(folder, CALIBRATION, "labels").exists()]
+    data = Data(read_info(folder), *(_read_split(folder, split) for split in stored))
     for name in SPLITS:
         split, count = getattr(data, name), data.info.counts[name]
         if split.images.shape != (count, *data.info.shape):

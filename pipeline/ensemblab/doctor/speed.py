@@ -16,7 +16,8 @@ from ensemblab.doctor.checks import job_of
 from ensemblab.models.build import build_model
 from ensemblab.plan.load import parse_params, read_yaml
 from ensemblab.plan.planner import make_plan
-from ensemblab.studies.estimate import Outline, Stopwatch, duration, outline_of, random_data
+from ensemblab.schedule.display import duration
+from ensemblab.studies.estimate import Outline, Stopwatch, outline_of, random_data
 from ensemblab.studies.scaffold import presets
 from ensemblab.training.device import Runtime
 

@@ -14,10 +14,10 @@ from torch.special import entr
 from ensemblab.config.folds import fold_of
 from ensemblab.errors import UserError
 from ensemblab.evaluation.inputs import Inputs, inputs_of
-from ensemblab.export.predictor import Description, Part, Predictor
+from ensemblab.methods.predictors import Part, Predictors
 from ensemblab.models.members import pool
 from ensemblab.runs.ensembles import Member
-from ensemblab.runs.folder import Run, read_run, weights_file
+from ensemblab.runs.folder import Run, read_run
 from ensemblab.runs.predictions import Evaluation, StoredPredictions, TestSet, write_predictions
 from ensemblab.study import Study
 from ensemblab.training.device import Runtime, set_up
@@ -30,20 +30,15 @@ TIMED, TIMED_SECONDS = 30, 0.5  # calls, at most
 class Evaluator:
     def __init__(self, study: Study, members: Sequence[Member], runs: Mapping[str, Run], runtime: Runtime) -> None:
         self.members, self.runs, self.runtime = members, runs, runtime
-        record, parts = runs[members[0].job.name].record, []
-        for member in members:
-            run = runs[member.job.name]
-            names = [member.weights] if member.weights else run.outcome.networks
-            parts.append(Part(job=member.job, files={name: str(weights_file(run.folder, name)) for name in names}))
-        shared = {"classes": record.classes, "preprocessing": record.preprocessing, "network": record.job.network}
-        description = Description(run=record.job.name, folded_heads=[], weights=[], parts=parts, **shared)
-        self.predictor = Predictor(description, study.root, study.root).to(runtime.device)
+        record = runs[members[0].job.name].record
+        parts = [Part.of(runs[member.job.name], member.weights) for member in members]
+        self.predictor = Predictors(parts, record.preprocessing, record.classes, study.root, study.networks, study.root)
+        self.predictor.to(runtime.device)
         self.batch_size = record.job.recipe.batch_size
 
     def logits(self, images: Tensor) -> Tensor:
         """(members, batch, classes). The members of a pooled result are its runs."""
-        inputs = self.predictor.inputs(images.to(self.runtime.device))
-        found = [network(inputs).float() for network in self.predictor.networks]
+        found = [each.float() for each in self.predictor(images.to(self.runtime.device))]
         return found[0] if len(found) == 1 and found[0].ndim == 3 else torch.stack([pool(each) for each in found])
 
     @torch.no_grad()
@@ -58,11 +53,11 @@ class Evaluator:
 
     @torch.no_grad()
     def require_as_scored(self, test_images: Tensor) -> None:
-        inputs = self.predictor.inputs(test_images[:CHECKED].to(self.runtime.device))
-        for member, network in zip(self.members, self.predictor.networks, strict=True):
+        found = self.predictor(test_images[:CHECKED].to(self.runtime.device))
+        for member, logits in zip(self.members, map(pool, found), strict=True):
             run, array = member.scored_in
-            saved = np.asarray(self.runs[run].array(f"test_{array}"))[: len(inputs)]
-            if not np.allclose(pool(network(inputs)).cpu().numpy(), saved, atol=1e-2 * max(1, np.abs(saved).max())):
+            saved = np.asarray(self.runs[run].array(f"test_{array}"))[: len(logits)]
+            if not np.allclose(logits.cpu().numpy(), saved, atol=1e-2 * max(1, np.abs(saved).max())):
                 raise UserError(
                     f"{member.job.name} cannot be evaluated: rebuilt from its weights, it does not give the logits "
                     "that it was scored on. Its method's `predictor` must depend on nothing but its saved weights."
@@ -74,7 +69,7 @@ class Evaluator:
         image, seconds = test_images[:1], list[float]()
         while len(seconds) < 4 or (len(seconds) <= TIMED and sum(seconds) < TIMED_SECONDS):
             started = time.perf_counter()
-            self.predictor(image.to(self.runtime.device)).cpu()
+            self.predictor.together(self.predictor(image.to(self.runtime.device))).cpu()
             seconds.append(time.perf_counter() - started)
         return {
             "flops_inference": inference_flops(self.predictor, image.to(self.runtime.device)),

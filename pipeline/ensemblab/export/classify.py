@@ -11,7 +11,8 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable
+import unicodedata
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TextIO
@@ -23,7 +24,7 @@ from ensemblab.sources.images import UnreadableError, find_images, is_blank, loa
 
 BATCH = 64
 FORMULA = re.compile(r"(?![+-]\d+([.,]\d+)?\Z)[\s\0-\x1f]*[=+@-]")  # what a spreadsheet would run: not a number
-Program = Callable[[NDArray[np.uint8]], Any]  # from (batch, height, width, channels) to logits
+Program = Callable[[NDArray[np.uint8]], Any]  # from (batch, height, width, channels) to [logits] or [logits, decision]
 
 
 def load(path: Path) -> Program:
@@ -32,11 +33,20 @@ def load(path: Path) -> Program:
         import onnxruntime
 
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-        return lambda images: session.run(["logits"], {"images": images})[0]
+        return lambda images: session.run(None, {"images": images})
     import torch
 
-    program = torch.export.load(path).module()
-    return lambda images: program(torch.from_numpy(images)).detach().numpy()
+    return from_torch(torch.export.load(path).module())
+
+
+def from_torch(module: Any) -> Program:
+    import torch
+
+    def run(images: NDArray[np.uint8]) -> list[NDArray[Any]]:
+        found = module(torch.from_numpy(images))
+        return [each.detach().numpy() for each in ([found] if isinstance(found, torch.Tensor) else found)]
+
+    return run
 
 
 def write_csv(inputs: list[Path], model: dict[str, Any], run: Program, top: int, output: TextIO) -> None:
@@ -47,7 +57,8 @@ def write_csv(inputs: list[Path], model: dict[str, Any], run: Program, top: int,
     paths = list(dict.fromkeys(path for each in found.values() for path in each))
     labels = [f"'{name}" if FORMULA.match(name) else name for name in model["classes"]]
     stated, writer, unreadable = model["preprocessing"], csv.writer(output, lineterminator="\n"), []
-    writer.writerow(["path", "label", "probability"])
+    sets, answers = bool(model.get("decision")) and model["decision"]["label"] is None, {}
+    writer.writerow(["path", "label", "probability", *["set"] * sets])
     for start in range(0, len(paths), BATCH):
         images = {}
         for path in paths[start : start + BATCH]:
@@ -55,16 +66,48 @@ def write_csv(inputs: list[Path], model: dict[str, Any], run: Program, top: int,
                 images[path] = load_image(path, stated["shape"], stated["fit"], stated["intensity"])
             except UnreadableError as error:
                 unreadable.append(str(error))
-        for path, logits in zip(images, run(np.stack(list(images.values()))) if images else (), strict=True):
+        for path, logits, *decided in zip(images, *run(np.stack(list(images.values()))) if images else (), strict=True):
             name, odds = os.fsencode(path).decode(errors="backslashreplace"), np.exp(logits - logits.max())
             cell = f"./{name}" if FORMULA.match(name) else name  # the same file
-            for label in np.argsort(-logits, kind="stable")[:top]:
-                writer.writerow([cell, labels[label], f"{odds[label] / odds.sum():.6f}"])
+            order = np.lexsort([-logits, *(~each for each in decided)])
+            answers[path] = order[: decided[0].sum() if decided else 1].tolist()
+            listed = [json.dumps([model["classes"][label] for label in answers[path]], ensure_ascii=False)] * sets
+            writer.writerows([cell, labels[label], f"{odds[label] / odds.sum():.6f}", *listed] for label in order[:top])
             if is_blank(images[path]):
                 print(f"warning: the model sees {name} as blank or nearly so", file=sys.stderr)
+    for line in scores(found, answers, model["classes"], sets):
+        print(line, file=sys.stderr)
     if unreadable:
         count = f"{len(unreadable)} of {len(paths)} images have no prediction:"
         raise UnreadableError("\n  ".join([count, *unreadable]))
+
+
+def scores(
+    found: dict[Path, list[Path]], answers: dict[Path, list[int]], classes: list[str], sets: bool
+) -> Iterator[str]:
+    """Of the images in a folder that has a class's name, at or below a folder that was given. The innermost counts."""
+
+    def spelling(name: str) -> str:
+        return unicodedata.normalize("NFC", name).strip().casefold()
+
+    numbers, truth = {spelling(name): number for number, name in enumerate(classes)}, dict[Path, int]()
+    for given, paths in found.items():
+        for path in (path for path in paths if path != given and path in answers):
+            parts = (given.resolve().name, *path.relative_to(given).parts[:-1])
+            names = [spelling(name) for at in range(len(parts)) for name in (parts[at], "/".join(parts[at:]))]
+            truth.update((path, numbers[name]) for name in names if name in numbers)
+    if not truth:
+        return
+    true, said = np.array(list(truth.values())), np.array([answers[path][0] for path in truth])
+    yield f"{len(truth):,} of {len(answers):,} images are in class folders. Accuracy: {(true == said).mean():.1%}"
+    if sets:
+        yield f"The set holds the true label for {np.mean([truth[path] in answers[path] for path in truth]):.1%}."
+    for number in np.unique(true):
+        right, has, answered = (
+            int(each.sum()) for each in ((true == number) & (said == number), true == number, said == number)
+        )
+        precision = f", precision {right / answered:.1%}" if answered else ""
+        yield f"  {classes[number]}: recall {right / has:.1%} ({right:,} of {has:,}){precision}"
 
 
 def main(folder: Path) -> None:
@@ -87,7 +130,12 @@ def main(folder: Path) -> None:
             if hashlib.file_digest(file, "sha256").hexdigest() != model["sha256"][name]:
                 sys.exit(f"{name} is damaged: its SHA-256 is not the one in model.json. Copy or export it again.")
     run = load(folder / program)
-    write_csv(given.photos, model, lambda images: run(images) / temperature, 1, sys.stdout)
+
+    def scaled(images: NDArray[np.uint8]) -> list[NDArray[Any]]:
+        logits, *decided = run(images)
+        return [logits / temperature, *decided]
+
+    write_csv(given.photos, model, scaled, 1, sys.stdout)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from mlflow.pyfunc.model import PythonModel, PythonModelContext
 
 
 class Classifier(PythonModel):
-    """uint8 images (batch, height, width, channels) to probabilities (batch, classes)."""
+    """uint8 images (batch, height, width, channels) to probabilities (batch, classes), and the decision if any."""
 
     _skip_type_hint_validation = True  # MLflow has no hint for an array; the signature checks requests
 
@@ -20,7 +20,10 @@ class Classifier(PythonModel):
         if temperature is None:
             raise ValueError("This model has no temperature: its data set had no validation images.")
         with torch.no_grad():
-            return (self.program(torch.tensor(model_input)) / temperature).softmax(-1).numpy()
+            found = self.program(torch.tensor(model_input))
+        if isinstance(found, torch.Tensor):
+            return (found / temperature).softmax(-1).numpy()
+        return {"probabilities": (found[0] / temperature).softmax(-1).numpy(), "decision": found[1].numpy()}
 
 
 set_model(Classifier())

@@ -5,41 +5,32 @@ from typing import Any, Literal, TextIO
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import BaseModel, PositiveFloat, field_serializer
 from torch import Tensor, nn
 
+from ensemblab.config.decision import Rule
 from ensemblab.config.settings import Network
-from ensemblab.config.specs import Job
 from ensemblab.data.preprocessing import Preprocessing
-from ensemblab.data.store import blank_data
-from ensemblab.data.transforms import Transform
 from ensemblab.errors import UserError, warn
 from ensemblab.export.classify import write_csv
-from ensemblab.methods import method_class
+from ensemblab.methods.predictors import Part, Predictors
 from ensemblab.models.build import build_network
-from ensemblab.models.members import pool
 from ensemblab.models.surgery import shape_as_folded
 from ensemblab.runs.files import file_digest
 from ensemblab.sources.images import load_image
-from ensemblab.training.context import JobContext
-from ensemblab.training.device import Runtime, set_up
+from ensemblab.training.device import set_up
 from ensemblab.training.weights import WeightStore
-
-
-class Part(BaseModel, frozen=True):
-    """One job's share of a predictor. `files` has a file for each name that the job gave its weights."""
-
-    job: Job
-    files: dict[str, str]
 
 
 class Description(BaseModel, frozen=True):
     """model.json. Format 1 has no `parts`: each of `weights` is the plain network, but for its `folded_heads`.
 
     Nor has it `sha256`, which is by file name, or `temperature`, which is fitted on validation images if there are any.
+    Format 3 has parts with their own preprocessing, backbones or scales, or a `decision`.
     """
 
-    format: Literal[1, 2] = 2
+    format: Literal[1, 2, 3] = 3
     run: str
     network: Network
     folded_heads: list[bool]
@@ -50,6 +41,7 @@ class Description(BaseModel, frozen=True):
     sha256: dict[str, str] = {}
     temperature: PositiveFloat | None = None
     licence: str | None = None  # of the published weights that it started from
+    decision: Rule | None = None
 
     @field_serializer("preprocessing")
     def _in_full(self, stated: Preprocessing) -> dict[str, Any]:
@@ -58,7 +50,7 @@ class Description(BaseModel, frozen=True):
 
 
 class Predictor(nn.Module):
-    """uint8 (batch, height, width, channels) to float32 logits. The probabilities of `networks` are averaged.
+    """uint8 (batch, height, width, channels) to float32 logits. Its parts predict together.
 
     The description's files are in `folder`. `study` holds the user's methods/ and networks/; an export has copies.
     With `calibrated`, the logits are divided by the description's temperature.
@@ -77,24 +69,38 @@ class Predictor(nn.Module):
             warn("Calibration changes nothing: the model made too few mistakes on validation images to fit it.")
         _check_weights(description, folder)
         self.description, self.temperature = description, description.temperature if calibrated else None
-        self.transform = Transform(description.preprocessing)
         networks, methods = (study / "networks", study) if study else (folder / "code", folder)
-        if description.parts:
-            found = [_rebuild(description, part, folder, networks, methods) for part in description.parts]
-        else:
-            found = [_plain(description, index, folder, networks) for index in range(len(description.weights))]
-        self.networks = nn.ModuleList(found)
+        self.parts = Predictors(
+            description.parts, description.preprocessing, description.classes, folder, networks, methods
+        )
+        for index in () if description.parts else range(len(description.weights)):
+            self.parts.add(description.preprocessing, _plain(description, index, folder, networks))
         self.eval()
 
-    def inputs(self, images: Tensor) -> Tensor:
-        """In the plain layout, which every network can take."""
-        return self.transform.forward(images).clone(memory_format=torch.contiguous_format)
-
     def forward(self, images: Tensor) -> Tensor:
-        inputs = self.inputs(images)
-        logits = [pool(network(inputs)) for network in self.networks]
-        pooled = logits[0] if len(logits) == 1 else pool(torch.stack(logits))
-        return pooled / self.temperature if self.temperature else pooled
+        return self.outputs(images)[0]
+
+    def outputs(self, images: Tensor) -> tuple[Tensor, ...]:
+        """The logits, and with a decision also `decide`'s answer, which no temperature changes."""
+        logits = self.parts.together(self.parts(images))
+        scaled = logits / self.temperature if self.temperature else logits
+        if not (rule := self.description.decision):
+            return (scaled,)
+        classes = torch.arange(logits.shape[1], device=logits.device)
+        likeliest, enough = classes == logits.argmax(1, keepdim=True), logits.log_softmax(1) >= rule.threshold
+        if rule.label is None:
+            return scaled, likeliest | enough
+        asked = self.description.classes.index(rule.label)
+        found = enough[:, asked : asked + 1]
+        return scaled, (found & (classes == asked)) | (~found & likeliest)
+
+    def decide(self, images: Tensor) -> Tensor:
+        """(batch, classes), true for the label that the study's `decision` gives, or for each label of its set."""
+        if not self.description.decision:
+            raise UserError(
+                "This model has no decision. Add `decision` to params.yaml, run the study, and export again."
+            )
+        return self.outputs(images)[1]
 
     def read(self, *paths: str | Path) -> Tensor:
         """Image files as a batch for `forward`, read as the training images were."""
@@ -111,8 +117,11 @@ def load_export(folder: str | Path, *, calibrated: bool = False) -> Predictor:
 def write_predictions(model: Path, inputs: list[Path], top: int, output: TextIO, calibrated: bool = False) -> None:
     device = set_up("float32").device
     predictor = load_export(model, calibrated=calibrated).to(device)
-    stated = predictor.description.model_dump()
-    write_csv(inputs, stated, lambda images: predictor(torch.from_numpy(images).to(device)).cpu().numpy(), top, output)
+
+    def run(images: NDArray[np.uint8]) -> list[NDArray[Any]]:
+        return [each.cpu().numpy() for each in predictor.outputs(torch.from_numpy(images).to(device))]
+
+    write_csv(inputs, predictor.description.model_dump(), run, top, output)
 
 
 def read_description(folder: Path) -> Description:
@@ -123,23 +132,11 @@ def read_description(folder: Path) -> Description:
 
 
 def _check_weights(description: Description, folder: Path) -> None:
-    for file in description.weights:
+    for file in (*description.weights, *filter(None, {part.backbone for part in description.parts})):
         if not (path := folder / file).is_file():
             raise UserError(f"{path} is missing. Copy or export the model again.")
         if file in description.sha256 and file_digest(path) != description.sha256[file]:
             raise UserError(f"{path} is damaged: its SHA-256 is not the recorded one. Copy or export the model again.")
-
-
-def _rebuild(description: Description, part: Part, folder: Path, networks: Path, methods: Path) -> nn.Module:
-    """The method is set up as for training, so whatever it did to the network it does again."""
-    job = part.job.model_copy(update={"network": part.job.network.model_copy(update={"weights": None})})
-    data = blank_data(description.preprocessing, description.classes)
-    with torch.random.fork_rng([]):
-        bench = JobContext(
-            job, data, Runtime(torch.device("cpu"), "float32"), WeightStore(folder, part.files), networks
-        )
-        predictor = method_class(job, methods)(bench).predictor(list(part.files))
-    return predictor.to(memory_format=torch.contiguous_format)
 
 
 def _plain(description: Description, index: int, folder: Path, networks: Path) -> nn.Module:

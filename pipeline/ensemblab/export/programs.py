@@ -12,12 +12,23 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from ensemblab.errors import UserError, explain
 from ensemblab.export import classify
 from ensemblab.export.predictor import Description, Predictor
 from ensemblab.tracking.store import PRIVATE
+
+
+class Traced(nn.Module):
+    """What the programs return: logits or, for a model with a decision, logits and that."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        super().__init__()
+        self.predictor = predictor
+
+    def forward(self, images: Tensor) -> Tensor | tuple[Tensor, ...]:
+        return self.predictor.outputs(images) if self.predictor.description.decision else self.predictor(images)
 
 
 def require_onnx() -> None:
@@ -29,20 +40,21 @@ def require_onnx() -> None:
 def save_programs(predictor: Predictor, images: Tensor, folder: Path, onnx: bool) -> None:
     """One trace serves both. Each is tried on `images` and on one alone, and neither is the size that was traced."""
     name, batch = predictor.description.run, ({0: torch.export.Dim("batch")},)
-    expected = predictor(images).numpy()
+    expected, outputs = predictor(images).numpy(), ["logits", *["decision"] * bool(predictor.description.decision)]
 
     def check(run: classify.Program) -> None:
         for count in (len(images), 1):
-            if not same_logits(run(images[:count].numpy()), expected[:count]):
+            if not same_logits(run(images[:count].numpy())[0], expected[:count]):
                 raise ValueError(f"in a batch of {count}, the logits are not the run's")
 
     with _refusing(f"torch.export cannot trace {name}"):
-        program = torch.export.export(predictor, (images.new_zeros(2, *images.shape[1:]),), dynamic_shapes=batch)
-        module = program.module()
-        check(lambda images: module(torch.from_numpy(images)).numpy())
+        program = torch.export.export(
+            Traced(predictor).eval(), (images.new_zeros(2, *images.shape[1:]),), dynamic_shapes=batch
+        )
+        check(classify.from_torch(program.module()))
     if onnx:
         with _refusing(f"{name} exports only without --onnx"):
-            converted = torch.onnx.export(program, output_names=["logits"], dynamic_shapes=batch, verbose=False)
+            converted = torch.onnx.export(program, output_names=outputs, dynamic_shapes=batch, verbose=False)
             assert converted
             converted.save(folder / "model.onnx")
             del converted
@@ -77,14 +89,15 @@ def save_mlflow_model(description: Description, folder: Path) -> None:
 
     logging.getLogger("mlflow").setLevel(logging.WARNING)
     images = TensorSpec(np.dtype(np.uint8), (-1, *description.preprocessing.shape))
-    probabilities = TensorSpec(np.dtype(np.float32), (-1, len(description.classes)))
+    kinds = {"probabilities": np.float32, "decision": np.bool_} if description.decision else {None: np.float32}
+    outputs = [TensorSpec(np.dtype(kind), (-1, len(description.classes)), name) for name, kind in kinds.items()]
     params = ParamSchema([ParamSpec("calibrated", "boolean", False)])
     save_model(
         str(folder / "mlflow"),
         python_model=str(Path(__file__).with_name("mlflow_model.py")),
         artifacts={"program": str(folder / "model.pt2")},
         input_example=np.zeros((1, *description.preprocessing.shape), np.uint8),
-        signature=ModelSignature(Schema([images]), Schema([probabilities]), params),
+        signature=ModelSignature(Schema([images]), Schema(list(outputs)), params),
         model_config={"temperature": description.temperature},
         pip_requirements=[f"torch=={torch.__version__.partition('+')[0]}", f"numpy=={np.__version__}"],
         metadata={"run": description.run, "classes": description.classes},

@@ -11,23 +11,29 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ensemblab.analysis.best import BEST, Selector
 from ensemblab.analysis.calibration import fit_temperature
-from ensemblab.analysis.logits import pooled, stored
+from ensemblab.analysis.decision import set_rule
+from ensemblab.analysis.logits import of_members
 from ensemblab.analysis.results import required_array
 from ensemblab.config.folds import fold_of
-from ensemblab.config.plan import read_plan
-from ensemblab.config.specs import OWN
+from ensemblab.config.plan import read_plan, read_written_plan
+from ensemblab.config.specs import OWN, Plan
 from ensemblab.data.folds import read_fold
-from ensemblab.errors import DISK_FULL, UserError, explain
+from ensemblab.errors import DISK_FULL, UserError, explain, warn
 from ensemblab.export import classify, programs
-from ensemblab.export.predictor import Description, Part, Predictor
+from ensemblab.export.predictor import Description, Predictor
+from ensemblab.methods.predictors import Part
+from ensemblab.models.frozen import Backbone
 from ensemblab.models.members import pool
 from ensemblab.runs.ensembles import Member, ensembles
 from ensemblab.runs.files import file_digest
 from ensemblab.runs.folder import Run, weights_file
 from ensemblab.runs.planned import read_planned, require_finished
+from ensemblab.schedule.policy import Policy
 from ensemblab.sources import images as image_reader
 from ensemblab.study import Study
+from ensemblab.training.weights import WeightStore
 
 UNFINISHED = ".unfinished-export-"  # only a killed process leaves such a folder behind
 
@@ -38,13 +44,12 @@ def export_run(study: Study, name: str, folder: Path, onnx: bool = False) -> Non
     if onnx:
         programs.require_onnx()
     name = name.strip("/").removeprefix("runs/")
-    members, runs = _members(study, name)
-    job = members[0].job
-    licence = read_plan(study).licences.get(job.network.arch) if job.network.weights else None
-    description = _describe(name, members, runs).model_copy(update={"licence": licence})
+    members, runs = _members(study, plan := read_plan(study), name)
+    job, description = members[0].job, _describe(name, members, runs, plan)
     images = torch.tensor(read_fold(study.data(job.dataset), fold_of(job.model)).test.images[:8])
     with _atomic(folder) as scratch:
         _copy_weights(description, runs, scratch)
+        _save_backbones(description, study, scratch)
         _copy_code(description, study, scratch)
         predictor = Predictor(description, scratch, study.root).requires_grad_(False)
         _check_against_runs(predictor, images, members, runs)
@@ -90,48 +95,79 @@ def _atomic(folder: Path) -> Iterator[Path]:
                 path.rmdir()
 
 
-def _members(study: Study, name: str) -> tuple[list[Member], dict[str, Run]]:
+def _members(study: Study, plan: Plan, name: str) -> tuple[list[Member], dict[str, Run]]:
     """Those whose probabilities the result averages, and the runs behind them."""
-    plan = read_plan(study)
+    if name.rpartition("/")[2] == BEST:
+        return _best_so_far(study, name.rpartition("/")[0])
     results = {job.name: [Member.whole(job)] for job in plan.jobs}
     results |= {name: ensemble.members for name, ensemble in ensembles(plan).items()}
     if name not in results:
-        nearest = get_close_matches(name, results, n=3, cutoff=0)
+        nearest = get_close_matches(name, [*results, BEST], n=3, cutoff=0)
         raise UserError(f"This study has no run `{name}`. The nearest are: {', '.join(nearest)}.")
     jobs = [member.job for member in results[name]]
-    teachers = {job.teacher.run for job in jobs if job.teacher}
+    teachers = {name for job in jobs for name in job.taught_by}
     needed = [job for job in plan.jobs if job in jobs or job.name in teachers]
     runs = read_planned(study, plan.model_copy(update={"jobs": needed}))
     require_finished(plan, (runs[job.name] for job in jobs))
     return results[name], runs
 
 
-def _describe(name: str, members: list[Member], runs: dict[str, Run]) -> Description:
-    record = runs[members[0].job.name].record
+def _best_so_far(study: Study, dataset: str) -> tuple[list[Member], dict[str, Run]]:
+    """Among the runs that have finished, so also while the study runs."""
+    policy = Policy(study, plan := read_written_plan(study), read_only=True)
+    trained = list(dict.fromkeys(job.dataset for job in plan.jobs))
+    if dataset not in trained and (dataset or trained[1:]):
+        raise UserError(f"Name the data set: {', '.join(f'{name}/{BEST}' for name in trained)}.")
+    left = policy.look_up([job for job in plan.jobs if dataset in ("", job.dataset) or plan.budget])
+    if not (best := Selector(plan).best(policy.runs.values()).get(dataset or trained[0])):
+        why = "No run has finished yet" if left else "It has no finished run with validation images"
+        raise UserError(f"This study has no best model. {why}.")
+    if left:
+        warn("The study has not finished, so this is the best model so far.")
+    return best.members, policy.runs
+
+
+def _describe(name: str, members: list[Member], runs: dict[str, Run], plan: Plan) -> Description:
+    records = [runs[member.job.name].record for member in members]
     sources = [[(m, w) for w in ([m.weights] if m.weights else runs[m.job.name].outcome.networks)] for m in members]
     flat = [source for group in sources for source in group]
     files = ["model.safetensors"] if len(flat) == 1 else [f"member{k}.safetensors" for k in range(len(flat))]
-    names = iter(files)
+    names, backbones = iter(files), list(dict.fromkeys(record.backbone.key for record in records if record.backbone))
+    parts = [
+        Part(
+            job=member.job,
+            files={weights: next(names) for _, weights in group},
+            preprocessing=record.preprocessing,
+            backbone=record.backbone and f"backbone{backbones.index(record.backbone.key)}.safetensors",
+            scale=member.scale,
+        )
+        for member, group, record in zip(members, sources, records, strict=True)
+    ]
+    licences = (plan.licences.get(part.job.network.arch) for part in parts if part.job.network.weights)
+    # The report's temperature. Without validation images it fits two on test images, and neither belongs in a model.
+    labels = runs[members[0].job.name].array("val_labels")
     return Description(
         run=name,
-        network=record.job.network.model_copy(update={"weights": None}),
+        network=records[0].job.network.model_copy(update={"weights": None}),
         folded_heads=[member.job.is_ine and weights == "final" for member, weights in flat],
         weights=files,
-        classes=record.classes,
-        preprocessing=record.preprocessing,
-        parts=[Part(job=group[0][0].job, files={weights: next(names) for _, weights in group}) for group in sources],
+        classes=records[0].classes,
+        preprocessing=records[0].preprocessing,
+        parts=parts,
         sha256={file: runs[m.job.name].outcome.weights[w] for file, (m, w) in zip(files, flat, strict=True)},
-        temperature=_temperature(members, runs),
+        temperature=None if labels is None else fit_temperature(of_members(members, runs, "val"), labels),
+        licence="; ".join(dict.fromkeys(filter(None, licences))) or None,
+        decision=plan.decision and set_rule(plan.decision, members, runs),
     )
 
 
-def _temperature(members: list[Member], runs: dict[str, Run]) -> float | None:
-    """The report's. Without validation images it fits two on test images, and neither belongs in a model."""
-    labels = runs[members[0].job.name].array("val_labels")
-    if labels is None or not len(labels):
-        return None
-    logits = [stored(runs[run], f"val_{array}") for run, array in (member.scored_in for member in members)]
-    return fit_temperature(pooled(logits), labels)
+def _save_backbones(description: Description, study: Study, scratch: Path) -> None:
+    """A run holds only the head that it trained."""
+    for file, part in {part.backbone: part for part in description.parts if part.backbone}.items():
+        stated = part.preprocessing or description.preprocessing
+        backbone = Backbone(part.job.network, stated.channels, stated.size, study.networks)
+        WeightStore(scratch, {file: file}).put(file, backbone.network)
+        description.sha256[file] = file_digest(scratch / file)
 
 
 def _copy_weights(description: Description, runs: dict[str, Run], scratch: Path) -> None:
@@ -153,16 +189,16 @@ def _copy_code(description: Description, study: Study, scratch: Path) -> None:
     clutter = shutil.ignore_patterns("*.safetensors", "__py*__", ".*")
     if own_method:
         shutil.copytree(study.methods, scratch / "methods", ignore=clutter)
-    if study.networks.is_dir() and (own_method or ":" in description.network.arch):
+    if study.networks.is_dir() and (own_method or any(":" in part.job.network.arch for part in description.parts)):
         shutil.copytree(study.networks, scratch / "code", ignore=clutter)
 
 
 def _check_against_runs(predictor: Predictor, images: Tensor, members: list[Member], runs: dict[str, Run]) -> None:
     """Weights still load after many an edit to a network's code, but they are then another model."""
-    for member, network in zip(members, predictor.networks, strict=True):
+    for member, logits in zip(members, predictor.parts(images), strict=True):
         run, array = member.scored_in
         saved = required_array(runs[run], f"test_{array}")[: len(images)]
-        if not programs.same_logits(pool(network(predictor.inputs(images))).numpy(), saved):
+        if not programs.same_logits(pool(logits).numpy(), saved):
             raise UserError(
                 f"{member.job.name} no longer gives the logits that it was scored on: the code of "
                 f"{member.job.network.arch} or of its method has changed since it trained, or its predictor "

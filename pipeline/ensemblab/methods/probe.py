@@ -4,10 +4,10 @@ Its one epoch takes no step. It only reads the features of the training images, 
 """
 
 import copy
-import warnings
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from statistics import fmean
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -18,11 +18,15 @@ from ensemblab.data.transforms import Transform
 from ensemblab.errors import UserError
 from ensemblab.models.classifier import output_layers
 from ensemblab.runs.record import Row
-from ensemblab.training.method import Faults, Method
+from ensemblab.training.logistic import folds_of, logistic_path
+from ensemblab.training.method import Delivery, Faults, Method
 from ensemblab.training.metrics import scores
 from ensemblab.training.randomness import generator
 
 STRENGTHS = (10.0, 1.0, 1e-1, 1e-2, 1e-3, 1e-4)  # λ in CE + (λ/2) ‖W‖², for centred features of mean variance 1
+SCALES = [2 ** (step / 4) for step in range(-4, 9)]  # of the logits: the inverse temperatures to try
+STEPS = 30  # of L-BFGS, for each fit on stored features. Each starts from the fit before
+Pair = tuple[Tensor, Tensor]  # features and labels, or a weight and a bias
 
 
 class Centred(Transform):
@@ -50,6 +54,10 @@ class Probe(Method):
         self.body = copy.deepcopy(self.model).eval().requires_grad_(False)
         self.body.set_submodule(name, nn.Identity())
         self.features = torch.zeros(len(self.bench.data.train), self.head.in_features, device=device)
+        self.frozen = bench.job.network.frozen
+        if self.frozen:  # the training images' cross-validated logits
+            self.unseen = torch.zeros(len(self.features), self.classes, device=device)
+            self.state.register_buffer("unseen", self.unseen)
 
     def build(self, network: nn.Module) -> nn.Module:
         name, *others = output_layers(network)
@@ -75,49 +83,69 @@ class Probe(Method):
 
     @torch.no_grad()
     def end_epoch(self, epoch: int) -> None:
+        train = self.features, self.bench.feeds["train"].labels
+        if not self.features.isfinite().all() or len(train[1].unique()) < 2:
+            raise UserError(f"{self.bench.job.name}: a probe needs finite features, of images in at least two classes.")
+        val = (self.bench.heldout_logits(self.body), self.bench.heldout_labels) if self.bench.heldout == "val" else None
+        weight, bias = (self._cross_validated if self.frozen else self._validated)(train, val)
+        self.head.load_state_dict({"weight": weight, "bias": bias})
+
+    def _validated(self, train: Pair, val: Pair | None) -> Pair:
         """The strength goes by validation accuracy, then NLL. Without that split, a tenth of the images stands in."""
-        train = self.features.cpu(), self.bench.feeds["train"].labels.cpu()
-        if self.bench.heldout == "val":
-            fitted, held = train, (self.bench.heldout_logits(self.body).cpu(), self.bench.heldout_labels.cpu())
-        else:
-            order = torch.randperm(len(train[1]), generator=generator(0, "probe"))
-            held, fitted = ((train[0][rows], train[1][rows]) for rows in order.tensor_split([len(order) // 10 + 1]))
+        order = torch.randperm(len(train[1]), generator=generator(0, "probe"))
+        held, fitted = ((train[0][rows], train[1][rows]) for rows in order.tensor_split([len(order) // 10 + 1]))
+        held, fitted = (val, train) if val else (held, fitted)
         heads = dict(zip(STRENGTHS, self._path(*fitted, STRENGTHS), strict=True))
         self.strength = max(heads, key=lambda strength: self._merit(F.linear(held[0], *heads[strength]), held[1]))
-        weight, bias = heads[self.strength] if fitted is train else next(self._path(*train, (self.strength,)))
-        self.head.load_state_dict({"weight": weight, "bias": bias})
+        return heads[self.strength] if val else next(self._path(*train, (self.strength,)))
+
+    def _cross_validated(self, train: Pair, val: Pair | None) -> Pair:
+        """A tenth of small data is a noisy judge. So the training images judge too, each in a fit that lacks it.
+
+        The strength falls for as long as that lowers the NLL on both sets together, at its best temperature.
+        """
+        (features, labels), stored, best = train, self.bench.data.train, math.inf
+        folds = folds_of(stored.labels, stored.groups).to(labels.device)
+        held = [folds == fold for fold in folds.unique()] if len(folds.unique()) > 1 else []
+        paths = [self._path(features[~rows], labels[~rows], STRENGTHS[1:], STEPS) for rows in held]
+        for strength, whole, *parts in zip(
+            STRENGTHS[1:], self._path(*train, STRENGTHS[1:], STEPS), *paths, strict=True
+        ):
+            unseen = torch.zeros(len(labels), self.classes, device=labels.device)
+            for rows, part in zip(held, parts, strict=True):
+                unseen[rows] = F.linear(features[rows], *part)
+            unseen = unseen.maximum(unseen.amax(1, keepdim=True) - 30)  # a fold may lack a whole class
+            judges = [(unseen, labels), *([(F.linear(val[0], *whole), val[1])] if val else [])]
+            nll, scale = min((fmean(self._nll(scale * z, y) for z, y in judges), scale) for scale in SCALES)
+            if nll >= best:
+                break
+            best, self.strength, chosen = nll, strength, (scale * whole[0], scale * whole[1])
+            self.unseen.copy_(scale * unseen)
+        return chosen
 
     @torch.no_grad()
     def evaluate(self, epoch: int) -> Row:
-        fit = scores("train", self.head(self.features), self.bench.feeds["train"].labels)
+        fit = scores("train", self.head(self.features), labels := self.bench.feeds["train"].labels)
         row = {"train_loss": fit["train_nll"], "train_accuracy": fit["train_accuracy"], "strength": self.strength}
-        return row | super().evaluate(epoch)
+        return row | (scores("cross_validated", self.unseen, labels) if self.frozen else {}) | super().evaluate(epoch)
 
-    def _path(self, features: Tensor, labels: Tensor, strengths: tuple[float, ...]) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each strength, the weight and bias of a dense layer on the features as they are."""
-        from sklearn.exceptions import ConvergenceWarning
-        from sklearn.linear_model import LogisticRegression
+    def finish(self) -> Delivery:
+        delivery = super().finish()
+        if self.frozen:
+            delivery.arrays |= {"train_logits": self.unseen, "train_labels": self.bench.feeds["train"].labels}
+        return delivery
 
-        if not features.isfinite().all() or len(labels.unique()) < 2:
-            raise UserError(f"{self.bench.job.name}: a probe needs finite features, of images in at least two classes.")
-        # One scale for all: a scale for each would blow up a feature that is almost never active.
-        inputs = features.double().numpy()
-        mean, scale = inputs.mean(0), inputs.var(0).mean() ** 0.5 or 1.0
-        inputs = (inputs - mean) / scale
-        fit = LogisticRegression(
-            tol=1e-5, max_iter=300, warm_start=True, class_weight="balanced" if self.recipe.balanced else None
-        )
-        for strength in strengths:
-            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # judged as far as it got
-                fit.set_params(C=1 / (strength * len(labels))).fit(inputs, labels.numpy())
-            # Of two classes only the second gets a row. A class with no image here is never answered.
-            weight, bias = np.zeros((self.classes, inputs.shape[1])), np.full(self.classes, -1e4)
-            rows, bias[fit.classes_] = fit.classes_[-len(fit.coef_) :], 0
-            weight[rows] = fit.coef_ / scale
-            bias[rows] = fit.intercept_ - weight[rows] @ mean
-            yield torch.from_numpy(weight).float(), torch.from_numpy(bias).float()
+    def _path(self, features: Tensor, labels: Tensor, strengths: Sequence[float], steps: int = 300) -> Iterator[Pair]:
+        return logistic_path(features, labels, self.classes, self.recipe.balanced, strengths, steps)
+
+    def _weights(self, labels: Tensor) -> Tensor:
+        weights = 1 / labels.bincount()[labels] if self.recipe.balanced else torch.ones_like(labels)
+        return weights.cpu().double() / weights.sum().cpu()
+
+    def _nll(self, logits: Tensor, labels: Tensor) -> float:
+        return float(self._weights(labels) @ F.cross_entropy(logits, labels, reduction="none").cpu().double())
 
     def _merit(self, logits: Tensor, labels: Tensor) -> tuple[float, float]:
-        weights = 1 / labels.bincount().double()[labels] if self.recipe.balanced else torch.ones(len(labels))
-        right, nll = logits.argmax(1) == labels, F.cross_entropy(logits, labels, reduction="none")
-        return round(float(weights[right].sum()), 9), -float((weights * nll).sum())
+        return round(float(self._weights(labels)[(logits.argmax(1) == labels).cpu()].sum()), 6), -self._nll(
+            logits, labels
+        )

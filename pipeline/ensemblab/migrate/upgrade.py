@@ -140,8 +140,9 @@ def _replace_files(study: Study) -> None:
     for name in (*_stage_files(study) - managed_files().keys(), "stages/grids.json"):
         (study.root / name).unlink(missing_ok=True)
     install_files(study)
-    if b"/trained" not in (ignored := (study.root / ".gitignore").read_bytes()).split():
-        write_if_changed(study.root / ".gitignore", ignored.rstrip() + b"\n/trained\n")
+    for output in (b"/trained", b"/reports/labels.html", b"/reports/predictions.csv"):
+        if output not in (ignored := (study.root / ".gitignore").read_bytes()).split():
+            write_if_changed(study.root / ".gitignore", ignored.rstrip() + b"\n" + output + b"\n")
     shutil.rmtree(retired := study.state / "retired", ignore_errors=True)
     if (copy := study.root / "pipeline" / "ensemblab").exists():
         shutil.move(copy, retired)  # at once, so that nothing finds half a package

@@ -13,6 +13,7 @@ from ensemblab.errors import UserError, explain
 from ensemblab.models.backbones import require_published
 from ensemblab.models.build import build_network
 from ensemblab.models.classifier import classifier_shape, output_layers
+from ensemblab.models.frozen import Backbone, build_head
 from ensemblab.models.heads import SplitHeads
 from ensemblab.models.ste import STELinear
 from ensemblab.models.surgery import fold
@@ -39,7 +40,12 @@ def dry_run_network(
             if published:
                 name, args = described(network.arch, folder)
                 require_published(name, classes, size, args | network.args)
-        try_model(model, network.arch, classes, torch.randn(3, channels, *size), *surgeries)
+        images = torch.randn(3, channels, *size)
+        try_model(model, network.arch, classes, images, *surgeries * (not network.frozen))
+        if network.frozen:
+            features = Backbone(start, channels, size, folder)(images)
+            head = build_head(features, network.hidden, classes)
+            try_model(head, f"the head of {network.arch}", classes, features, *surgeries)
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ from ensemblab.config.catalog import TIMM
 from ensemblab.config.methods import MethodInfo
 from ensemblab.config.numerics import register
 from ensemblab.config.settings import Network, Recipe, Settings
-from ensemblab.config.specs import Job, Teacher
+from ensemblab.config.specs import PROBE, Job, Teacher
 from ensemblab.models.backbones import with_tag
 from ensemblab.plan.cell import Cell, narrow
 from ensemblab.training.method import Method
@@ -20,7 +20,7 @@ class ArmPlan:
 
     For messages, `where` is the key under which its settings are written, and `rate_key` that of its rate.
     `faults` are about its budget. A teacher is `tuned_as` the arm whose shorter run it is.
-    `pinned` settings define the arm, and are not tuned.
+    `pinned` settings define the arm, and are not tuned. It may use only the first `seeds`.
     """
 
     info: MethodInfo
@@ -30,6 +30,8 @@ class ArmPlan:
     cell: Cell
     recipe: Recipe
     teacher: Teacher | None = None
+    teachers: tuple[str, ...] = ()
+    seeds: int | None = None
     where: str
     rate_key: str
     tuned_as: str | None = None
@@ -58,6 +60,7 @@ class ArmPlan:
             network=self.network,
             recipe=self.recipe,
             teacher=teacher,
+            teachers=list(self.teachers),
             settings={k: v for k, v in settings.items() if released is None or k in released or k in chosen},
             **more,
         )
@@ -66,7 +69,8 @@ class ArmPlan:
     def network(self) -> Network:
         """In a spec, `weights` is "pretrained", a file in networks/, or None, and what has no effect is left out."""
         model, timm = self.cell.settings, self.cell.settings.arch.startswith(TIMM)
-        published = model.weights is None and self.info.family == "transfer" and timm
+        needs_weights = self.info.family == "transfer" or model.frozen or model.frozen_share or model.probe_head
+        published = model.weights is None and needs_weights and timm
         weights = "pretrained" if published else None if model.weights == "random" else model.weights
         backbone = timm and weights
         return narrow(
@@ -74,6 +78,7 @@ class ArmPlan:
             Network,
             arch=with_tag(model.arch, model.tag) if backbone and model.tag else model.arch,
             tag=None,
+            hidden=[] if self.info.code == PROBE else model.hidden,
             weights=weights,
             digest_in_key=model.digest_in_key and weights == "pretrained",
             crop_share=model.crop_share

@@ -7,10 +7,12 @@ from itertools import product
 from os.path import exists
 from pathlib import Path
 
+from ensemblab.config.budget import first_arm
 from ensemblab.config.catalog import ARCHITECTURES, SOURCES, TIMM
+from ensemblab.config.folds import whole_model
 from ensemblab.config.methods import FAMILIES, METHODS, PLAIN
 from ensemblab.config.outputs import MOVE_OUT, StageFolders
-from ensemblab.config.settings import Network
+from ensemblab.config.settings import UNAUGMENTED, Network
 from ensemblab.errors import UserError
 from ensemblab.models.backbones import SET_FOR_TIMM, ambiguous_tags
 from ensemblab.plan import compare, evaluation, papers, searches
@@ -36,6 +38,7 @@ def problems(params: Params, study: Study, budget_unknown: bool = False) -> list
     if (jobs := (papers.arm_count(params) + compare.arm_count(params)) * runs) > MAX_JOBS:
         return [f"seeds: with these data sets, models and arms the plan has {jobs:,} jobs; the limit is {MAX_JOBS:,}"]
     found = [*_names(params), *_references(params), *_paths(params, study), *evaluation.problems(params)]
+    found += _sections(params)
     for section in SECTIONS:
         grid = getattr(params, section)
         for dataset, model in product(grid.datasets, [model for model in grid.models if model in params.models]):
@@ -47,7 +50,7 @@ def problems(params: Params, study: Study, budget_unknown: bool = False) -> list
         found.append(
             f"{', '.join(SECTIONS)}: nothing to train. List a data set and a model under one, and do not skip all"
         )
-    found += _clashes(arms)
+    found += [*_clashes(arms), *_teachers(arms, params), *_budgeted(arms, params)]
     for arm in arms:
         found += _refusals(arm, params, budget_unknown)
     if params.tuning.trials and not found and not budget_unknown:
@@ -77,7 +80,7 @@ def _refusals(arm: ArmPlan, params: Params, budget_unknown: bool) -> Iterator[st
         return
     if budget_unknown and arm.method.budgeted:
         job = job.model_copy(update={"recipe": job.recipe.model_copy(update={"epochs": 100_000})})
-    network = ARCHITECTURES.get(job.network.arch)
+    network, job = None if job.network.frozen else ARCHITECTURES.get(job.network.arch), job.as_trained
     if network is None or job.network.args.keys() <= network.args.keys():
         for setting, fault in arm.method.check(job, arm.settings, network, validated):
             yield f"{arm.key(setting)}: {fault}"
@@ -86,6 +89,48 @@ def _refusals(arm: ArmPlan, params: Params, budget_unknown: bool) -> Iterator[st
 def _clashes(arms: list[ArmPlan]) -> Iterator[str]:
     for name in _repeats(arm.folder.lower() for arm in arms):
         yield f"compare: two arms would both be stored as {name}. Give one another name, and set its `method`"
+
+
+def _sections(params: Params) -> Iterator[str]:
+    if params.decision and params.folds:
+        yield "decision: `folds` tests on every image, which leaves none to set a decision on. Leave one of them out"
+    if budget := params.budget:
+        yield from (
+            unknown("budget.seconds", m, params.compare.models)
+            for m in budget.seconds
+            if m not in params.compare.models
+        )
+        if params.second_look:
+            yield "second_look: `budget` decides how many seeds there are. Leave one of them out"
+        if len(params.compare.datasets) > 1:
+            yield "budget: its speeds are for one data set, and `compare` has several. Make a study for each"
+
+
+def _budgeted(arms: list[ArmPlan], params: Params) -> Iterator[str]:
+    """A model's first run is what the hours buy first."""
+    for model in params.budget.seconds if params.budget else ():
+        own = {arm.identity.get("arm"): arm for arm in arms if whole_model(arm.cell.model) == model}
+        if own and (first := first_arm(next(iter(own.values())).network)) not in own:
+            yield f"budget.seconds.{model}: the hours go first to its arm `{first}`, which compare.arms lacks or skips"
+
+
+def _teachers(arms: list[ArmPlan], params: Params) -> Iterator[str]:
+    found = {arm.folder: arm for arm in arms if not arm.teachers}
+    for student in arms:
+        key, seeds = student.key("teacher"), params.seeds[: student.seeds]
+        for name in dict.fromkeys(
+            name for seed in seeds * bool(student.teachers) for name in student.job(seed).taught_by
+        ):
+            folder, _, seed = name.rpartition("/seed")
+            own = [other for other in found if other.startswith(f"{student.cell.dataset}/")]
+            if folder not in own:
+                yield unknown(key, folder, own)
+            elif int(seed) not in params.seeds[: found[folder].seeds]:
+                yield f"{key}: {folder} has no seed {seed}. Name one, such as {folder}/seed{params.seeds[0]}"
+            elif student.network.frozen and student.network.backbone != found[folder].network.model_copy(
+                update={"hidden": []}
+            ):
+                yield f"{key}: a head sees only features, so its teachers must be heads on the same frozen backbone"
 
 
 def _repeats(values: Iterable[object]) -> list[object]:
@@ -183,6 +228,18 @@ def _network(cell: Cell, family: str, params: Params, networks: Path) -> Iterato
     if network.arch.startswith(TIMM):
         for name in filter(SET_FOR_TIMM.match, network.args):
             yield f"{key}.args.{name}: ensemblab sets this itself. Starting weights go in the model's `weights`"
+    if network.hidden and not network.frozen:
+        yield f"{key}.hidden: these are the layers of a head on a frozen backbone. Add frozen: true"
+    for name in ("frozen_share", "probe_head"):
+        if getattr(network, name) and (
+            network.frozen or not network.arch.startswith(TIMM) or network.weights == "random"
+        ):
+            yield f"{key}.{name}: this is for fine-tuning a pretrained {TIMM}NAME, which is not `frozen`"
+    if network.frozen and network.weights is None and not network.arch.startswith(TIMM):
+        yield f"{key}.weights: a frozen backbone needs a file in networks/, or with `random` stays as it is built"
+    for name, plain in UNAUGMENTED.items() if network.frozen else ():
+        if name in cell.settings.model_fields_set and getattr(cell.settings, name) != plain:
+            yield f"{key}.{name}: a frozen backbone sees each image once, so nothing is augmented. Remove this key"
     if cell.settings.nesterov and cell.settings.momentum == 0:
         yield f"{key}.nesterov: needs a momentum above 0"
     if network.arch in ARCHITECTURES:

@@ -25,6 +25,7 @@ from ensemblab.study import Study
 from ensemblab.training.method import Method
 
 ENSEMBLE = next(info for info in METHODS.values() if info.pools == "seeds")
+LEARNERS, CAN_LEARN = ("distillation:Distillation", "ine:Ine"), "distillation, ine and own students"
 PAPERS_SWA = ("swa", "l2_swa")
 OWN_METHOD = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*:[A-Za-z_]\w*", re.ASCII)
 
@@ -51,9 +52,16 @@ class ResolvedEntry:
 
     @property
     def teacher(self) -> str | None:
-        return (
-            (self.entry.teacher or self.method.starts_from or PLAIN) if isinstance(self.entry, StudentEntry) else None
-        )
+        """The arm or method whose weights it starts from."""
+        if not isinstance(self.entry, StudentEntry) or self.teachers:
+            return None
+        return str(self.entry.teacher or self.method.starts_from or PLAIN)
+
+    @property
+    def teachers(self) -> list[str]:
+        """The finished runs that it only learns from, as they are written."""
+        named = getattr(self.entry, "teacher", None) or []
+        return named if isinstance(named, list) else [named] * ("/" in named or named == ENSEMBLE.id)
 
 
 def names(params: Params) -> list[str]:
@@ -136,7 +144,15 @@ def problems(params: Params, study: Study) -> Iterator[str]:
     for name, where, entry in entries:
         try:
             resolved = _resolved(name, where, entry, study)
-            if resolved.teacher:
+            yield from (unknown(f"{where}.models", m, grid.models) for m in entry.models or () if m not in grid.models)
+            if entry.seeds and params.second_look:
+                yield f"{where}.seeds: a second look needs the same seeds for all arms"
+            if resolved.teachers:
+                if not (resolved.code in LEARNERS or (resolved.code.startswith(OWN) and resolved.method.starts_from)):
+                    yield f"{where}.teacher: {resolved.method_name} cannot learn from other runs. {CAN_LEARN} can"
+                if "alpha" in entry.model_fields_set:
+                    yield f"{where}.alpha: a student of other runs trains for the whole budget, so it takes no alpha"
+            elif resolved.teacher:
                 _teacher(resolved, params, study)
             elif resolved.method.starts_from:
                 yield f"{where}: {resolved.method_name} continues from a teacher, so list it under compare.students"
@@ -159,15 +175,17 @@ def arms(params: Params, study: Study) -> Iterator[ArmPlan]:
     plain = _entries(params, skipping=False)[0][0] if family == "compare" else ""
     for dataset, model in product(grid.datasets, [name for name in grid.models if whole_model(name) in params.models]):
         cell, teachers = resolve(params, dataset, model), set[str]()
-        for each in listed:
+        for each in (each for each in listed if whole_model(model) in (each.entry.models or [whole_model(model)])):
             wanted = [plain, *each.method.baselines]
             named = [name for name in wanted if name in ids]
             named += [other.name for other in listed if other.method_name in set(wanted) - {plain, *named}]
             baselines = tuple(dict.fromkeys(ids[name] for name in named if name != each.name))
             baselines += tuple(info.id for info in joined if info.plain or info.id in wanted)
             info = MethodInfo(ids[each.name], each.label, family, baselines=baselines, plain=each.name == plain)
-            arm = replace(_arm(each, cell, params, info), pinned=_distinctive(each, listed))
-            if isinstance(each.entry, StudentEntry):
+            arm = replace(_arm(each, cell, params, info), pinned=_distinctive(each, listed), seeds=each.entry.seeds)
+            if each.teachers:
+                arm = replace(arm, teachers=tuple(_runs(each.teachers, cell, params)))
+            elif isinstance(each.entry, StudentEntry):
                 budget, teacher = arm.recipe.epochs, _teacher(each, params, study)
                 switch = teacher_epochs(each.entry.alpha, budget)
                 folder = f"{dataset}/{model}/{teacher.name}"
@@ -183,6 +201,22 @@ def arms(params: Params, study: Study) -> Iterator[ArmPlan]:
                     faults=too_short(budget, f"{each.where}.epochs"),
                 )
             yield arm
+
+
+def _runs(written: list[str], cell: Cell, params: Params) -> Iterator[str]:
+    """Each is ARM, MODEL/ARM or a name from runs.csv. A student's teachers are of its own data set and fold."""
+    fold, plain = cell.model.removeprefix(whole_model(cell.model)), _entries(params, skipping=False)[0][0]
+    for name in written:
+        parts = name.removeprefix("runs/").split("/")
+        seed = [parts.pop()] if len(parts) > 1 and re.fullmatch(r"seed\d+", parts[-1]) else []
+        *dataset, model, arm = [*[cell.dataset, cell.model][: max(0, 3 - len(parts))], *parts]
+        folder = "/".join([*dataset, whole_model(model) + fold])
+        if arm != ENSEMBLE.id:
+            yield "/".join([folder, arm, *seed])
+            continue
+        sections = (info for info in METHODS.values() if info.plain and info.family != "ste")
+        members = next((i.id for i in sections if whole_model(model) in getattr(params, i.family).models), plain)
+        yield from (f"{folder}/{members}/seed{each}" for each in params.seeds)
 
 
 def ensemble(params: Params) -> dict[str, MethodInfo]:

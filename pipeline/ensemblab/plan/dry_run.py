@@ -27,16 +27,21 @@ Shape = tuple[int, int, tuple[int, int]]  # classes, channels, and the size that
 
 
 def dry_run_networks(plan: Plan, study: Study) -> None:
-    """The catalogue's facts settle the built-in ones. A user's own `build` may need data, so its job tries it."""
+    """The catalogue's facts settle the built-in ones, and `init` has run those that it timed.
+
+    A user's own `build` may need data, so its job tries it.
+    """
+    timed = plan.budget.seconds if plan.budget else {}
     groups: dict[tuple[str, str, str | None], list[Job]] = {}
     for job in plan.jobs:
-        if job.seed == plan.seeds[0] and fold_of(job.model) in (None, 1) and job.network.arch not in ARCHITECTURES:
-            groups.setdefault((job.dataset, whole_model(job.model), job.network.weights), []).append(job)
+        known = (job.network.arch in ARCHITECTURES and not job.network.frozen) or whole_model(job.model) in timed
+        if job.seed == plan.seeds[0] and fold_of(job.model) in (None, 1) and not known:
+            groups.setdefault((job.dataset, whole_model(job.model), repr(job.network)), []).append(job)
     for (dataset, model, _), jobs in groups.items():
         shape = _shape(jobs[0].network, next(spec for spec in plan.datasets if spec.name == dataset), study)
         kinds = [(method_class(job, study.root), job) for job in jobs]
         built_in = {
-            (kind.build, str((job.settings, job.keeps, job.recipe.body_lr))): kind.surgery(job, shape[0])
+            (kind.build, str((job.settings, job.keeps, job.recipe.body_lr))): kind.surgery(job.as_trained, shape[0])
             for kind, job in kinds
             if kind.build.__module__.startswith("ensemblab.methods.")
         }
@@ -68,14 +73,16 @@ def keeper(data: dict[str, DataSpec], study: Study) -> Callable[[Job, type[Metho
     seen: dict[str, tuple[bool, bool]] = {}
 
     def keeps(job: Job, method: type[Method]) -> list[str]:
+        job = job.as_trained
         dense, given = issubclass(method, ste.Dense), bool(job.network.weights or job.teacher)
         redraws, splits = issubclass(method, batch_ensemble.BatchEnsemble | mimo.Mimo), issubclass(method, ine.Ine)
-        if (key := job.dataset + repr(job.network)) not in seen and job.network.is_own and (dense or redraws or splits):
+        own = job.network.is_own and not job.network.frozen
+        if (key := job.dataset + repr(job.network)) not in seen and own and (dense or redraws or splits):
             with suppress(Exception):  # the dry run says what is wrong with the network
                 seen[key] = _as_built(job.network, _shape(job.network, data[job.dataset], study), study.networks)
         trained, frozen = seen.get(key, (False, False))
         trained = (trained or given) if dense else trained and redraws and not given
-        frozen = (frozen or job.recipe.body_lr < 1) if dense else frozen and splits
+        frozen = (frozen or job.recipe.body_lr < 1 or job.network.frozen_share > 0) if dense else frozen and splits
         return ["trained"] * trained + ["frozen"] * frozen
 
     return keeps

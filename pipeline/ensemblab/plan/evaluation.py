@@ -36,6 +36,7 @@ def storage(params: Params, name: str) -> dict[str, Any]:
     """Fields of a data set's spec. Photos that are only evaluated on are by default stored as training's are."""
     dataset, trained = {**params.datasets, **params.own_datasets}[name], trained_on(params)
     fields: dict[str, Any] = {"unfamiliar": sorted(set(map(str, dataset.unfamiliar))), "folds": params.folds}
+    fields |= {"calibration": params.decision.calibration} if params.decision and name in trained else {}
     if name in trained or name not in (*params.evaluate.shifted, *params.evaluate.ood):
         return fields
     if (own := params.own_datasets.get(name)) and not own.path.lower().endswith(".npz"):

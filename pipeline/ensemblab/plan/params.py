@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field, PlainValidator, field_validator
 from pydantic_core import PydanticCustomError
 
+from ensemblab.config.budget import Budget
+from ensemblab.config.decision import Decision
 from ensemblab.config.evaluation import Evaluate
 from ensemblab.config.pixels import Fitting, Intensity
 from ensemblab.config.search import Point, Range, Space
@@ -130,11 +132,13 @@ class ArmEntry(Labelled, Recipe):
     model_config = ConfigDict(extra="allow")
 
     method: str | None = None
+    models: Annotated[list[str], Field(min_length=1)] | None = None
+    seeds: Annotated[int, Field(ge=1)] | None = None
 
 
 class StudentEntry(ArmEntry):
     name: str
-    teacher: str | None = None
+    teacher: str | Annotated[list[str], Field(min_length=1, max_length=64)] | None = None
     alpha: Share = 0.8
 
 
@@ -209,6 +213,8 @@ class Params(Settings):
     compare: Compare = Compare()
     evaluate: Evaluate = Evaluate()
     tuning: Tuning = Tuning()
+    budget: Budget | None = None
+    decision: Decision | None = None
     overrides: Annotated[list[Override], Field(max_length=1000)] = Field(default_factory=list)
 
     @field_validator("trial", mode="before")

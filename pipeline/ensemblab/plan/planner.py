@@ -63,6 +63,8 @@ def make_plan(params: Params, study: Study) -> Plan:
         margin=params.margin,
         second_look=params.second_look,
         evaluate=params.evaluate,
+        decision=params.decision,
+        budget=params.budget,
         methods=papers.wanted_methods(params),
         arms={arm.identity["arm"]: arm.info for arm in arms if "arm" in arm.identity} | compare.ensemble(params),
         labels=_labels(params, [job for _, job in jobs]),
@@ -114,7 +116,7 @@ def _jobs(
     """A seed at a time within each section and cell, teachers before their students."""
     for _, group in groupby(arms, lambda arm: (arm.info.family, arm.cell.dataset, arm.cell.model)):
         together = list(group)
-        yield from ((arm, job_of(arm, seed)) for seed in seeds for arm in together)
+        yield from ((arm, job_of(arm, seed)) for seed in seeds for arm in together if seed in seeds[: arm.seeds])
 
 
 def _labels(params: Params, jobs: list[Job]) -> dict[str, str]:

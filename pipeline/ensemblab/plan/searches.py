@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from ensemblab.config.keys import digest, key
 from ensemblab.config.search import ANY_RATE, Point, Range, Space
-from ensemblab.config.settings import Recipe
+from ensemblab.config.settings import UNAUGMENTED, Recipe
 from ensemblab.config.specs import TRIAL_TEACHER, Job, Search
 from ensemblab.errors import UserError
 from ensemblab.plan.arms import ArmPlan
@@ -53,6 +53,7 @@ def space(arm: ArmPlan, folder: str, params: Params) -> dict[str, Space]:
 def _inert(arm: ArmPlan) -> set[str]:
     recipe = arm.recipe
     holds = {"nesterov": recipe.optimizer != "sgd", "pad": recipe.min_area < 1, "decay_all": not recipe.weight_decay}
+    holds |= dict.fromkeys([*UNAUGMENTED, "body_lr"], True) if arm.network.frozen else {}
     return {name for name in holds if holds[name]} | set(arm.method.inert(arm.settings, recipe))
 
 
@@ -90,7 +91,12 @@ def lay_out(
 
     def trial(arm: ArmPlan, name: str) -> Job:
         teacher = arm.teacher and arm.teacher.model_copy(update={"run": f"{arm.teacher.run}{TRIAL_TEACHER}/trial0"})
-        return job_of(arm, SEED).model_copy(update={"trial_name": name, "teacher": teacher})
+        update = {
+            "trial_name": name,
+            "teacher": teacher,
+            "teachers": arm.job(params.seeds[0]).taught_by * (not teacher),
+        }
+        return job_of(arm, SEED).model_copy(update=update)
 
     for folder, arm in sorted(searched(short).items(), key=lambda entry: entry[1].teacher is not None):
         ranges, listed, written = space(arm, folder, params), params.tuning.points.get(folder), _written(arm)

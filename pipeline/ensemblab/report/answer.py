@@ -1,19 +1,25 @@
 """The top of the page: the study's answer in one sentence, and the model to export."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ensemblab.analysis.arms import grouped
-from ensemblab.analysis.choice import Choice
+from ensemblab.analysis.best import BEST
 from ensemblab.analysis.comparisons import Comparison
+from ensemblab.analysis.decision import Tested
 from ensemblab.analysis.findings import Findings
+from ensemblab.analysis.metrics import balanced_accuracy
+from ensemblab.analysis.recommendation import Recommendation
+from ensemblab.analysis.results import required_array
 from ensemblab.analysis.verdicts import BETTER, EQUIVALENT, WORSE
-from ensemblab.report.wording import SCORES, cost, counted, joined, signed, spoken
+from ensemblab.report.wording import SCORES, cost, counted, joined, signed, spoken, with_prefix
 
 NAMED = 3  # the most methods that a clause lists
+CLASSES = 10  # the most that the first screen lists
 UNEVEN = 3  # times as many test images in the commonest class as in the rarest
 
 
@@ -25,11 +31,16 @@ class Advice:
     command: str = ""
     warning: str = ""
     remarks: Sequence[str] = ()
+    decision: str = ""
+    heading: str = ""
+    classes: Sequence[tuple[str, ...]] = ()  # each one's name, test images, recall and precision
 
 
 def headline(findings: Findings) -> str:
     """It claims nothing but verdicts: those against plain training, where there are any."""
     found = [c for c in findings.comparisons if c.baseline.info.plain] or findings.comparisons
+    if not found and findings.plan.budget:
+        return "The hours bought a model, but no comparison of methods."
     if not found:
         lost = any(arm.diverged for arm in findings.every_arm)
         return f"Nothing can be compared, because {'training diverged' if lost else 'no method has a baseline'}."
@@ -62,47 +73,84 @@ def _clauses(comparisons: Sequence[Comparison], verdict: str, singular: str, plu
 
 def advise(findings: Findings) -> Iterator[Advice]:
     score = findings.plan.score
-    for choice in findings.choices:
-        arm, setting = choice.arm, choice.arm.setting
-        if not choice.chosen:
-            lacking = "method that ends as one network" if arm.has("val_nll") else "validation data"
-            yield Advice(f"There is no {lacking} for {setting.dataset_label}, so no model is recommended.")
+    for model in findings.recommendations:
+        choice, setting = model.single, model.single.arm.setting
+        if model.val_score is None:
+            yield Advice(f"There is no validation data for {setting.dataset_label}, so no model is recommended.")
             continue
-        folder = "model" if len(findings.choices) == 1 else f"model-{setting.dataset}"
-        labels = choice.result.runs[0].array("val_labels")
-        images = "validation images" if labels is None else counted(len(labels), "validation image")
-        whose = "Over all folds, its seed's" if choice.result.folds else "This run's"
-        doubts = " ".join(f"{doubt.kind}: {doubt.reason}." for doubt in findings.doubts[choice.result.run])
+        several = len({job.dataset for job in findings.plan.jobs}) > 1
+        command = [f"{setting.dataset}/{BEST}", f"model-{setting.dataset}"] if several else [BEST, "model"]
+        images = counted(len(required_array(choice.result.runs[0], "val_labels")), "validation image")
+        found, single = model.summary(score), f"{setting.label}, trained with {spoken(choice.arm)}"
+        if model.is_single:
+            text = (
+                f"{single}, is the best model on {images}. "
+                + "Others tie with it, and it has the lowest NLL. " * choice.tied
+                + ("Over all folds, its seed's" if choice.result.folds else "This run's")
+                + f" test {SCORES[score]} is {found[score]:.2f}%."
+            )
+        else:
+            labels = findings.plan.labels
+            names = (f"{labels[f'model/{m.job.model}']} ({findings.plan.info(m.job).label})" for m in model.members)
+            text = (
+                f"The best model on {images} has {found['networks']} networks: {joined(names)}. "
+                f"Its test {SCORES[score]} is {found[score]:.2f}%{_cost(found)}."
+            )
+        remarks = [
+            f"The best single network is {single}: {found['single'][score]:.2f}%{_cost(found['single'])}. "
+            f"To get it, export {choice.run}."
+        ] * (choice.chosen and not model.is_single)
+        members = [choice.result.run] if model.is_single else found["members"]
+        doubts = " ".join(f"{doubt.kind}: {doubt.reason}." for run in members for doubt in findings.doubts[run])
+        tested = sorted((row for row in found["classes"] if row["images"]), key=lambda row: row["recall"])
         yield Advice(
-            f"{setting.label}, trained with {spoken(arm)}, is the best single network on {images}. "
-            + "Others tie with it, and it has the lowest NLL. " * choice.tied
-            + f"{whose} test {SCORES[score]} is {choice.result.value(score):.2f}%.",
-            shlex.join(["ensemblab", "export", choice.run, folder]),
+            text,
+            shlex.join(["ensemblab", "export", *command]),
             doubts and f"Do not rely on it. {doubts}",
-            list(_remarks(findings, choice)),
+            [*remarks, *_remarks(findings, model)],
+            _decision(model.decision) if model.decision else "",
+            "Class" if len(tested) <= CLASSES else f"The {CLASSES} weakest of {len(tested):,} classes",
+            [
+                (r["class"], f"{r['images']:,}", _percent(r["recall"]), _percent(r["precision"]))
+                for r in tested[:CLASSES]
+            ],
         )
 
 
-def _remarks(findings: Findings, choice: Choice) -> Iterator[str]:
+def _cost(model: Mapping[str, Any]) -> str:
+    return f", for {with_prefix(model['flops_inference'])}FLOP an image" if model["flops_inference"] else ""
+
+
+def _percent(value: float | None) -> str:
+    return "none" if value is None else f"{value:.1f}%"
+
+
+def _decision(found: Tested) -> str:
+    rule, (low, high) = found.rule, found.interval
+    reached = f"{found.reached:.1%} ({low:.1%} to {high:.1%})"
+    if rule.label is None:
+        text = f"You asked for sets of labels that hold the true one {100 * rule.target:g}% of the time. "
+        text += f"On test images they held it {reached} of the time, with {found.size:.2f} labels on average."
+    else:
+        text = f'You asked to find {100 * rule.target:g}% of "{rule.label}". '
+        text += f"On test images the model found {reached}. " if found.images else "No test image has that class. "
+        text += f"With that threshold its accuracy is {found.predictions.accuracy:.2f}%, and its classes fare as below."
+    return f"{text} The threshold was set on {counted(rule.images, 'image')} that neither trained nor chose the model."
+
+
+def _remarks(findings: Findings, model: Recommendation) -> Iterator[str]:
     """Those that quote test scores are warnings, and choose nothing."""
-    arm, score = choice.arm, findings.plan.score
-    if ahead := choice.ahead:
-        yield (
-            f"{ahead.label}{f' ({ahead.setting.model_label})' * (ahead.setting != arm.setting)} scored higher on "
-            f"validation images{' in the first look' * findings.plan.second_look}, {choice.scores[1]:.2f}% against "
-            f"{choice.scores[0]:.2f}%, but it predicts with "
-            f"{ahead.results[0].networks} networks."
-        )
-    for c in (c for c in findings.comparisons if c.baseline is (arm.plain or arm)):
+    arm, score = model.single.arm, findings.plan.score
+    for c in (c for c in findings.comparisons if c.baseline is (arm.plain or arm) and model.is_single):
         if c.arm is arm:
             gap, dearer = signed(c.difference.mean, "+.2f"), cost(arm, c.baseline)
             yield f"Against {spoken(c.baseline)}, it scores {gap} points. The verdict is {c.difference.verdict}."
             yield from [f"It takes {dearer}."] * bool(dearer)
         elif arm.info.budgeted and not c.arm.info.budgeted and c.difference.verdict != WORSE:
             yield f"{c.arm.label} costs far less to train, and its test score is {c.arm.spread(score).mean:.2f}%."
-    counts = np.unique(choice.result.predictions.labels, return_counts=True)[1]
+    counts = np.unique(model.test.labels, return_counts=True)[1]
     if score == "accuracy" and counts.max() >= UNEVEN * counts.min():
         yield (
             f"The classes have {counts.min():,} to {counts.max():,} test images each. Counting all classes alike, it "
-            f"scores {choice.result.balanced_accuracy:.2f}%. To judge that way, set score: balanced_accuracy."
+            f"scores {balanced_accuracy(model.test):.2f}%. To judge that way, set score: balanced_accuracy."
         )

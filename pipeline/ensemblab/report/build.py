@@ -7,17 +7,17 @@ from itertools import chain
 from pathlib import Path
 
 from ensemblab.analysis.findings import Findings, analyse
-from ensemblab.analysis.results import as_frame, diverged_rows
 from ensemblab.analysis.second_look import LOOKS, looks_text
-from ensemblab.analysis.tuning import trials_frame
 from ensemblab.config.specs import Plan
 from ensemblab.report.dvc_files import write_curves, write_metrics
 from ensemblab.report.figures import curves, images, points
 from ensemblab.report.figures.canvas import Chart, house_style, save
+from ensemblab.report.frames import StudyResults
+from ensemblab.report.labels import write_labels
 from ensemblab.report.notes import caveats, scope
 from ensemblab.report.page import render_page
 from ensemblab.report.tables import scores
-from ensemblab.report.tables.differences import comparisons_frame, difference_table
+from ensemblab.report.tables.differences import difference_table
 from ensemblab.report.tables.formats import write_table
 from ensemblab.report.tables.model import Table
 from ensemblab.report.tables.published import published_tables
@@ -47,14 +47,11 @@ def build_report(study: Study, plan: Plan) -> None:
 def _write(findings: Findings, folder: Path) -> None:
     for name in FOLDERS:
         (folder / name).mkdir(parents=True)
-    for name, frame in {
-        "runs": as_frame(findings.results, diverged_rows(findings.plan, findings.runs)),
-        "comparisons": comparisons_frame(findings),
-        "tuning": trials_frame(findings.tuning),
-    }.items():
-        frame.to_csv(folder / f"{name}.csv", index=False, lineterminator="\n")
+    for name in ("runs", "comparisons", "tuning"):
+        getattr(StudyResults(findings), name).to_csv(folder / f"{name}.csv", index=False, lineterminator="\n")
     (folder / LOOKS).write_bytes(looks_text(findings.looks).encode())
     write_metrics(findings, folder)
+    write_labels(findings, folder)
     write_curves(findings, folder / "curves")
     with house_style():
         contents = [

@@ -1,4 +1,4 @@
-"""What `dvc metrics` and `dvc plots` read: metrics/, summary.json and curves/."""
+"""What `dvc metrics` and `dvc plots` read: metrics/, summary.json, best.json and curves/."""
 
 import json
 from pathlib import Path
@@ -60,6 +60,8 @@ def write_metrics(findings: Findings, folder: Path) -> None:
         summary.setdefault(arm.setting.dataset, {}).setdefault(arm.setting.model, {})[arm.key] = means = _means(arm)
         _write_json(means, folder / "metrics" / f"{arm.name}.json")
     _write_json(summary, folder / "summary.json")
+    chosen = (model for model in findings.recommendations if model.val_score is not None)
+    _write_json({m.single.arm.setting.dataset: m.summary(findings.plan.score) for m in chosen}, folder / "best.json")
 
 
 def write_curves(findings: Findings, folder: Path) -> None:

@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Sequence
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from ensemblab.analysis.arms import grouped
 from ensemblab.analysis.findings import Findings
@@ -40,12 +40,12 @@ _METHODS = {
     "l2": "Ordinary fine-tuning, with weight decay toward zero.",
     "l2_swa": "Ordinary fine-tuning with stochastic weight averaging (Izmailov et al., 2018).",
     "l2sp": "Fine-tuning that pulls the weights toward their starting point (Li, Grandvalet and Davoine, 2018).",
+    "distillation": "A network that learns from its teachers' probabilities (Hinton et al., 2015).",
     "probe": "A linear classifier on the features of the pretrained network, which stays frozen.",
 }
 
 
-def render_page(findings: Findings, contents: Sequence[tuple[str, str, Table | Chart]]) -> str:
-    """`contents` has each table or figure after its section and its place: "open", "folded" or "file"."""
+def template(name: str) -> Template:
     environment = Environment(
         loader=PackageLoader(__package__, ""),
         autoescape=True,
@@ -55,10 +55,15 @@ def render_page(findings: Findings, contents: Sequence[tuple[str, str, Table | C
     )
     environment.tests["table"] = lambda item: isinstance(item, Table)
     environment.filters["base64"] = lambda png: base64.b64encode(png).decode()
+    return environment.get_template(name)
+
+
+def render_page(findings: Findings, contents: Sequence[tuple[str, str, Table | Chart]]) -> str:
+    """`contents` has each table or figure after its section and its place: "open", "folded" or "file"."""
     comparisons, arms = findings.comparisons, findings.every_arm
     methods = grouped((arm for arm in findings.arms if not arm.variant), lambda arm: arm.results[0].method)
     bounds = [0, *(x for c in comparisons for x in c.difference.interval or [c.difference.mean])]
-    return environment.get_template("page.html").render(
+    return template("page.html").render(
         title=findings.plan.title,
         headline=headline(findings),
         score=SCORES[findings.plan.score],

@@ -8,15 +8,19 @@ from ensemblab.config.specs import Job, Plan
 
 @dataclass(frozen=True)
 class Member:
-    """A job's predictor or, with `weights`, that one network of it. `scored_in` is the run and array of its logits."""
+    """A job's predictor or, with `weights`, that one network of it. `scored_in` is the run and array of its logits.
+
+    Members' probabilities are averaged. Those of `best` have a `scale`, and their scaled logits are added instead.
+    """
 
     job: Job
     scored_in: tuple[str, str]
     weights: str | None = None
+    scale: float | None = None
 
     @classmethod
-    def whole(cls, job: Job) -> "Member":
-        return cls(job, (job.name, "logits"))
+    def whole(cls, job: Job, scale: float | None = None) -> "Member":
+        return cls(job, (job.name, "logits"), None, scale)
 
 
 @dataclass(frozen=True)

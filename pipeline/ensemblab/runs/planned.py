@@ -1,8 +1,8 @@
 """The runs that a plan calls for, and whether they are still the runs of that plan."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from ensemblab.config.keys import same_settings
+from ensemblab.config.keys import digest, same_settings
 from ensemblab.config.specs import Job, Plan
 from ensemblab.data.store import read_info
 from ensemblab.errors import UserError
@@ -27,6 +27,16 @@ def require_finished(plan: Plan, runs: Iterable[Run]) -> None:
         raise UserError(f"{record.job.name} diverged, so it has no network. {remedy(plan, record)}")
 
 
+def teachers_digest(job: Job, teachers: Sequence[Run]) -> str | None:
+    """Of the weights that the job takes from the runs that it is `taught_by`. One that diverged goes by its uid."""
+    for run in teachers:
+        if run.record.divergence or job.teacher:
+            return run.outcome.weights.get(job.teacher.weights if job.teacher else "", run.record.uid)
+    return (
+        digest(*(run.outcome.weights[name] for run in teachers for name in run.outcome.networks)) if teachers else None
+    )
+
+
 def _fault(job: Job, runs: dict[str, Run], data: str) -> str | None:
     if job.name not in runs:
         return "not trained"
@@ -35,7 +45,9 @@ def _fault(job: Job, runs: dict[str, Run], data: str) -> str | None:
         return "trained with other settings"
     if record.inputs.data != data:
         return "trained on other data"
-    teacher = runs.get(job.teacher.run) if job.teacher else None
-    if job.teacher and teacher and teacher.outcome.weights.get(job.teacher.weights) != record.inputs.teacher:
+    teachers = [runs[name] for name in job.taught_by if name in runs]
+    if teachers and record.inputs.teacher != (
+        None if any(run.record.divergence for run in teachers) else teachers_digest(job, teachers)
+    ):
         return "trained from another teacher"
     return None

@@ -34,6 +34,15 @@ class Environment(BaseModel, frozen=True):
     dvc_experiment: str | None = None
 
 
+class Frozen(BaseModel, frozen=True):
+    """A frozen backbone: its features' key, its FLOPs for one image, its parameters, and the training images."""
+
+    key: str
+    flops: int
+    parameters: int
+    images: int
+
+
 class Outcome(BaseModel, frozen=True):
     """`seconds` (the training clock) and `steps` are the job's own, without its teacher's.
 
@@ -85,6 +94,7 @@ class Record(BaseModel, frozen=True):
     heldout: SplitName
     inputs: Inputs
     teacher_uid: str | None = None
+    backbone: Frozen | None = None  # runs may share it, so `outcome` counts only the head
     environment: Environment
     outcome: Outcome | None = None
     divergence: Divergence | None = None

@@ -17,6 +17,10 @@ SECONDS_BETWEEN_LINES = 30
 EPOCH = re.compile(r"\S+: (epoch (\d+)/(\d+).*)")
 
 
+def duration(seconds: float) -> str:
+    return f"{seconds / 3600:,.1f} h" if seconds >= 3600 else f"{seconds / 60:.1f} min"
+
+
 @dataclass
 class Running:
     row: TaskID
@@ -28,7 +32,7 @@ class Running:
 
 
 class Display:
-    """`expected` has the kind and the epochs of each task that is known to be due."""
+    """`expected` has the kind and the epochs of each task that is known to be due. `best` ends the first line."""
 
     def __init__(self, expected: Iterable[tuple[str, int]]) -> None:
         console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -39,9 +43,8 @@ class Display:
         self._overall = self._bars.add_task("All jobs", note="")
         self._left, self._seconds, self._timed = Counter[str](), dict[str, float](), Counter[str]()
         self._total = self._finished = 0
-        for kind, epochs in expected:
-            self._left[kind] += epochs
-            self._total += 1
+        self.expect(expected)
+        self.best = self._said = ""
         self._running: dict[Task, Running] = {}
         self._warnings: set[str] = set()
         self._printed = time.monotonic()
@@ -52,6 +55,11 @@ class Display:
     def __exit__(self, *_: object) -> None:
         if not self._bars.disable:
             self._bars.stop()
+
+    def expect(self, tasks: Iterable[tuple[str, int]]) -> None:
+        for kind, epochs in tasks:
+            self._left[kind] += epochs
+            self._total += 1
 
     def say(self, text: str) -> None:
         self._bars.console.print(without_credentials(text))
@@ -77,10 +85,12 @@ class Display:
         for task in self._running:
             self._read(task)
         total = max(self._total, self._finished + len(self._running))
-        note = f"{self._finished} of {total} done{self._time_left(workers)}"
+        note = f"{self._finished} of {total} done{self._time_left(workers)}{self.best}"
         self._bars.update(self._overall, total=total, completed=self._finished, note=note)
-        if self._bars.disable and time.monotonic() - self._printed >= SECONDS_BETWEEN_LINES:
-            self._printed = time.monotonic()
+        if self._bars.disable and (
+            self.best != self._said or time.monotonic() - self._printed >= SECONDS_BETWEEN_LINES
+        ):
+            self._printed, self._said = time.monotonic(), self.best
             self.say(
                 "; ".join([note, *(f"{t.name} at {r.done}/{t.epochs}" for t, r in self._running.items() if r.done)])
             )

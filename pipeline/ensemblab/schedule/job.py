@@ -6,7 +6,7 @@ from ensemblab.config.numerics import Numerics, source_digest
 from ensemblab.config.pin import require_planned_code
 from ensemblab.config.specs import OWN, DataSpec, Job
 from ensemblab.errors import Diverged
-from ensemblab.methods import method_class
+from ensemblab.methods.predictors import method_of
 from ensemblab.runs.folder import read_run
 from ensemblab.runs.store import Store
 from ensemblab.study import Study
@@ -24,7 +24,7 @@ def train_and_store(study: Study, job: Job, data: DataSpec, key: str, source: st
     with lock:
         if store.read(store.folder / key):
             return
-        method = method_class(job, study.root)
+        method = method_of(study, job)
         if job.code.startswith(OWN) or source != source_digest():  # once it is imported, no edit can reach this job
             require_planned_code(study, Numerics(study), job)
         try:

@@ -8,6 +8,7 @@ from ensemblab.config.choices import read_choices, write_choices
 from ensemblab.config.keys import key
 from ensemblab.config.plan import read_written_plan, write_if_changed, write_only
 from ensemblab.config.specs import Job
+from ensemblab.data.store import read_data
 from ensemblab.runs.store import run_key
 from ensemblab.schedule.placement import Resources
 from ensemblab.schedule.policy import Policy
@@ -20,13 +21,17 @@ def complete(policy: Policy, jobs: Sequence[Job], asked: Resources, ahead: Seque
     Returns False if the time that was `asked` for ran out.
     """
     failures: dict[str, str] = {}
+    if decision := policy.plan.decision:  # so that one that cannot be set is refused before anything trains
+        for data in (read_data(policy.study.data(name)) for name in {job.dataset for job in jobs}):
+            decision.about(data.info.classes, data.calibration.labels if data.calibration else data.val.labels[:0])
     if policy.look_up(jobs):
         from ensemblab.schedule.training import Request, train  # here, so that a phase with nothing to do ends at once
 
         train([Request(policy, [*jobs, *ahead], failures=failures)], asked)
     if policy.choices:
         write_choices(policy.study, read_choices(policy.plan, policy.study) | policy.choices)
-    whole = all(job.name in policy.runs for job in jobs)
+    bought = [job for step in policy.steps for job in step.jobs if job.stage in {job.stage for job in jobs}]
+    whole = all(job.name in policy.runs for job in (*policy.wanted(jobs), *bought))
     if not whole:
         from ensemblab.schedule.pool import raise_failures
 

@@ -104,6 +104,7 @@ class Pool:
             if any(DISK_FULL in text or os.strerror(errno.ENOSPC) in text for text in self.failures.values()):
                 raise UserError(DISK_FULL)  # the other jobs would train in vain
         if running.done():
+            self.display.refresh(workers=0)
             running.result()
 
     def _assign(self) -> None:

@@ -2,16 +2,17 @@
 
 import asyncio
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from ensemblab.analysis.best import Selector
 from ensemblab.config.catalog import TIMM
 from ensemblab.config.numerics import Numerics, source_digest
 from ensemblab.config.pin import require_planned_code
 from ensemblab.config.specs import Job
-from ensemblab.schedule.display import Display
+from ensemblab.schedule.display import Display, duration
 from ensemblab.schedule.placement import Resources
 from ensemblab.schedule.policy import Policy
 from ensemblab.schedule.pool import Pool, run_in_pool
@@ -53,7 +54,7 @@ def train(requests: Sequence[Request], asked: Resources) -> None:
                 arguments=(own, job, data, key, source),
                 folder=own.root,
                 log=log_file(own, request.experiment, job.name),
-                planned=planned,
+                planned=request.policy.width if request.policy.width and not request.experiment else planned,
                 kind=_kind(job),
                 epochs=job.recipe.epochs,
                 variables=driver_variables(own) | dict(request.variables),
@@ -68,8 +69,33 @@ def train(requests: Sequence[Request], asked: Resources) -> None:
         await asyncio.gather(*(each.policy.complete(each.jobs, partial(run, pool, each)) for each in requests))
 
     distinct = {job.model_dump_json(): job for _, job in left}.values()
-    with following(study):
-        run_in_pool(study, asked, Display((_kind(job), job.recipe.epochs) for job in distinct), work)
+    display = Display((_kind(job), job.recipe.epochs) for job in distinct if not requests[0].policy.plan.budget)
+    if not requests[0].experiment:
+        requests[0].policy.observer = _observer(requests[0].policy, display)
+    try:
+        with following(study):
+            run_in_pool(study, asked, display, work)
+    finally:
+        requests[0].policy.observer = lambda: None
+
+
+def _observer(policy: Policy, display: Display) -> Callable[[], None]:
+    """Shows each step of a budget as it begins, and `best` whenever it changes."""
+    selector, shown = Selector(policy.plan), set[int]()
+
+    def observe() -> None:
+        for number, step in enumerate(policy.steps):
+            if number not in shown and (due := [job for job in step.jobs if job.name not in policy.runs]):
+                shown.add(number)
+                searches = {found.arm: found for job in due if (found := policy.plan.search_for(job))}
+                due += [job for arm in searches.keys() - policy.choices.keys() for job in searches[arm].expected_trials]
+                display.expect((_kind(job), job.recipe.epochs) for job in due)
+                display.say(f"{step.title}: about {duration(step.seconds)}, to {step.share:.0%} of the hours")
+        scores = {name: best.score for name, best in selector.best(policy.runs.values()).items()}
+        named = (f"{score:.2f}%" + f" for {name}" * (len(scores) > 1) for name, score in scores.items())
+        display.best = f", best {', '.join(named)} on validation images" * bool(scores)
+
+    return observe
 
 
 def preloaded(jobs: Iterable[Job]) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from ensemblab.config.plan import write_if_changed
-from ensemblab.data.about import About, about_file, contact_sheet_file
+from ensemblab.data.about import About, about_file, contact_sheet_file, splits_file
 from ensemblab.data.store import SPLITS, Data, read_data
 from ensemblab.sources.images import fit
 from ensemblab.sources.listing import Flaw, Indices, Listing
@@ -77,7 +77,7 @@ def write_splits(folder: Path, listing: Listing, chosen: Selection) -> None:
     for index, (label, fold) in enumerate(zip(listing.labels, chosen.folds, strict=True)):
         place = f"fold {fold}" if fold else places.get(index, "unused")
         writer.writerow([FORMULA.sub("./", listing.name(index)), FORMULA.sub("'", listing.classes[label]), place])
-    write_if_changed(folder / "about" / "splits.csv", text.getvalue().encode())
+    write_if_changed(splits_file(folder), text.getvalue().encode())
 
 
 def _contact_sheet(data: Data) -> Image.Image:

@@ -1,5 +1,6 @@
 """A user's own data: which kind of source a path is, its listing, and a quick survey that helps to choose a recipe."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,6 +39,7 @@ class Survey:
     val_images: int = field(default=0, compare=False)  # of the source's own splits, as is `test_images`
     test_images: int = field(default=0, compare=False)
     uneven: bool = field(default=False, compare=False)
+    names: Sequence[str] = field(default=(), compare=False)  # of the classes
 
 
 def kind_of(path: Path) -> Kind:
@@ -81,4 +83,5 @@ def survey(path: Path) -> Survey:
     images, val, test = (int((listing.splits == split).sum()) for split in ("train", "val", "test"))
     classes, counts = len(listing.classes), np.bincount(listing.labels[listing.splits == "train"])
     uneven = bool(images**2 <= UNEVEN * classes * (counts**2).sum())
-    return Survey(kind_of(path), images, classes, min(height, width), channels, (height, width), val, test, uneven)
+    sizes = min(height, width), channels, (height, width)
+    return Survey(kind_of(path), images, classes, *sizes, val, test, uneven, listing.classes)

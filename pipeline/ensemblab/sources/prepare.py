@@ -13,7 +13,7 @@ from ensemblab.config.specs import DataSpec
 from ensemblab.data.about import About
 from ensemblab.data.folds import folds_file
 from ensemblab.data.splits import generator
-from ensemblab.data.store import DataInfo, array_file, read_array, seal
+from ensemblab.data.store import CALIBRATION, DataInfo, array_file, read_array, seal
 from ensemblab.errors import UserError, warn
 from ensemblab.sources.assignments import identify, remembered
 from ensemblab.sources.decoding import MUCH_CUT
@@ -22,7 +22,7 @@ from ensemblab.sources.listing import Indices, Listing, Pixels, require_trained,
 from ensemblab.sources.npz import list_npz
 from ensemblab.sources.own import list_own
 from ensemblab.sources.related import Relations, first_alike
-from ensemblab.sources.selection import Selection, capped, draw_splits, select, unfamiliar, with_folds
+from ensemblab.sources.selection import Selection, capped, draw_splits, for_calibration, select, unfamiliar, with_folds
 from ensemblab.sources.watch import Watch
 from ensemblab.sources.writing import decode, write_images
 from ensemblab.study import Study
@@ -49,7 +49,7 @@ def prepare(spec: DataSpec, study: Study) -> None:
             raise
     except UserError as error:
         raise UserError(f"data set {spec.name}: {error}") from error
-    _summarise(spec, info, about)
+    _summarise(spec, info, about, folder)
     if spec.path:
         _warn_of_flaws(spec, info, about)
 
@@ -87,6 +87,8 @@ def _store(listing: Listing, spec: DataSpec, study: Study) -> tuple[DataInfo, Ab
         chosen = Selection(capped(listing, splits, spec), np.arange(count), np.zeros(count, np.int64))
         intensity, read = None, listing.read
     held, stored = unfamiliar(listing, spec), chosen.stored
+    if spec.calibration:
+        stored |= for_calibration(listing, spec, chosen)
     renumbered = np.argsort(np.argsort(held, kind="stable"))[listing.labels]  # the classes that are kept come first
     rng, train = generator(spec.split_seed, "label noise"), stored["train"]
     noisy = rng.permutation(train)[: round(spec.label_noise * len(train))]
@@ -97,7 +99,7 @@ def _store(listing: Listing, spec: DataSpec, study: Study) -> tuple[DataInfo, Ab
         images = (x for split in ("train", "test", "val") for x in read_array(array_file(folder, split, "images")))
         chosen.groups[indices] = indices[first_alike(images)]
         with_folds(listing, spec, stored, chosen.groups, chosen.folds)
-    elif not len(stored["val"]) and not chosen.upgraded and np.bincount(chosen.groups).max() > 1:
+    elif not chosen.upgraded and np.bincount(chosen.groups).max() > 1:
         for split in ("train", "test"):
             np.save(
                 array_file(folder, split, "groups"), np.unique(chosen.groups, return_inverse=True)[1][stored[split]]
@@ -144,7 +146,7 @@ def _select_own(listing: Listing, spec: DataSpec, study: Study) -> tuple[Selecti
     return chosen, intensity, read
 
 
-def _summarise(spec: DataSpec, info: DataInfo, about: About) -> None:
+def _summarise(spec: DataSpec, info: DataInfo, about: About, folder: Path) -> None:
     counts, per_class, listed = info.counts, about.class_counts["train"], f"data/{spec.name}/about/about.json"
     if spec.evaluation_only:
         print(f"{spec.name}: {counts['test']:,} images of {'x'.join(map(str, info.shape))}, for evaluation alone")
@@ -155,6 +157,9 @@ def _summarise(spec: DataSpec, info: DataInfo, about: About) -> None:
         f"{max(per_class):,} training images"
         + (f"; values from {info.intensity[0]:g} (black) to {info.intensity[1]:g} (white)" if info.intensity else "")
     )
+    if spec.calibration:
+        count = len(read_array(array_file(folder, CALIBRATION, "labels")))
+        print(f"{spec.name}: {count:,} further images are set aside for the decision, and train and choose nothing")
     if spec.folds:
         print(f"{spec.name}: the {counts['train'] + counts['test']:,} training and test images make {spec.folds} folds")
     untested = [name for name, count in zip(info.classes, about.class_counts["test"], strict=True) if not count]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ensemblab.config.specs import DataSpec
 from ensemblab.data.folds import deal_folds
 from ensemblab.data.splits import Mask, generator, hold_out, sample
-from ensemblab.data.store import HELD_OUT, SPLITS
+from ensemblab.data.store import CALIBRATION, HELD_OUT, SPLITS
 from ensemblab.errors import UserError
 from ensemblab.sources.assignments import UPGRADED, Row, column_for
 from ensemblab.sources.listing import Indices, Listing, require_trained, some
@@ -105,6 +105,15 @@ def with_folds(
         labels, count = listing.labels[pool], spec.folds
         folds[pool] = deal_folds(labels, groups[pool], folds[pool], listing.classes, count, spec.split_seed)
     return folds
+
+
+def for_calibration(listing: Listing, spec: DataSpec, chosen: Selection) -> dict[str, Indices]:
+    """They must be like the test images. So where the source has its own validation split, they are half of that."""
+    split, share = ("val", 0.5) if "val" in listing.splits else ("train", spec.calibration)
+    pool, rng = chosen.stored[split], generator(spec.split_seed, CALIBRATION)
+    groups, free = np.unique(chosen.groups[pool], return_inverse=True)[1], np.ones(len(pool), bool)
+    held = hold_out(listing.labels[pool], groups if np.bincount(groups).max() > 1 else None, share, rng, ~free, free)
+    return {split: pool[~held], CALIBRATION: pool[held]}
 
 
 def capped(listing: Listing, splits: Splits, spec: DataSpec) -> dict[str, Indices]:

@@ -38,6 +38,7 @@ def train_offline(study: Study, phases: Sequence[str], asked: Resources) -> None
     if complete(policy, jobs, asked) and not phases:
         complete(policy, further := second_look(policy), asked)
         jobs += further
+    jobs = policy.wanted(jobs)
     done = sum(job.name in policy.runs for job in jobs)
     print(f"{done} of {len(jobs)} jobs are finished." + " The same command goes on." * (done < len(jobs)))
     print("Copy runs/ and tuning/ into the study that has DVC, and run `dvc repro` there.")

@@ -1,104 +1,193 @@
-"""The largest study of a user's images that this machine can run in so many hours."""
+"""The models that `init` offers a user's images: the largest that this machine's speeds and the hours allow."""
 
-import math
 import os
 import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from itertools import takewhile
+import time
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from ruamel.yaml import YAML
+import psutil
+import torch
 
-from ensemblab.methods import method_class
+from ensemblab.config.budget import Speed
+from ensemblab.config.catalog import TIMM
+from ensemblab.config.settings import Network
+from ensemblab.errors import UserError, warn
+from ensemblab.models.weights import pin_published
 from ensemblab.plan.params import Params
 from ensemblab.plan.planner import make_plan
+from ensemblab.schedule.budget import FEATURES, SCALING, TOGETHER, Counts, Spending
+from ensemblab.schedule.display import duration
 from ensemblab.schedule.placement import Resources, local_jobs, this_machine
 from ensemblab.sources.own import Survey
-from ensemblab.studies.estimate import Outline, Stopwatch, duration, start_up_seconds
-from ensemblab.studies.recipe import PHOTO, Size, further_arms, pick_recipe, usual_size
+from ensemblab.studies.estimate import time_network
+from ensemblab.studies.recipe import FINE_TUNING, HEAD, HIDDEN, own_params, own_text
 from ensemblab.study import Study
 
-JOB = 0.5  # seconds to build a job's network, and to save and store its run
-START_UPS = 5  # the plan, the pool, MLflow and the report take about as long as so many imports of torch
-DECODING = 0.005  # seconds to prepare a photo
+PHOTO = 64  # pixels. Smaller images also get a network that trains from scratch
+PIXELS = (96, 112, 128, 160, 192, 224)
+START_UPS = 7  # the stages, MLflow and the report take about as long as so many imports of torch and timm
+DECODING = 0.004  # seconds to prepare a photo
+FINE_TUNING_SHARE, EPOCHS = 0.55, (3, 30)  # of the hours, for the first fine-tunings; and their fewest and most epochs
+UNEVEN = "The classes are uneven, so training draws them equally often, and the score is balanced accuracy."
 
 
-class Costs:
-    """The seconds that `dvc repro` would take. A method is timed when a size first has it."""
+@dataclass(frozen=True)
+class Candidate:
+    """It sees a multiple of `patch` pixels. One with a `rate` is fine-tuned too, but for its first `frozen_share`."""
 
-    def __init__(self, default: str, path: Path, data: Survey, gpu: bool, usual: Size, study: Study) -> None:
-        text, _ = pick_recipe(default, path, data, gpu, replace(usual, seeds=1, trials=0, arms=further_arms(data)))
-        self.plan = make_plan(Params.model_validate(YAML(typ="safe").load(text)), study)
-        self.workers = local_jobs(Resources(), machine := this_machine(os.environ.get("ENSEMBLAB_DEVICE")))
-        self.stopwatch = Stopwatch(study, Resources().chosen_threads or max(1, machine.cores // self.workers))
-        self.epochs, self.further = usual.epochs, further_arms(data)
-        spec = self.plan.datasets[0]
-        test = data.test_images or round(spec.test * data.train_images)
+    name: str
+    arch: str
+    patch: int = 16
+    rate: float | None = None
+    frozen_share: float = 0.0
+
+    def side(self, pixels: int) -> int:
+        return round(pixels / self.patch) * self.patch
+
+
+# All under Apache 2.0. docs/export.md says how they were chosen.
+SMALL = (
+    Candidate("convnext", f"{TIMM}convnext_tiny.fb_in22k", 16, 3e-4, 0.7),
+    Candidate("dinov2", f"{TIMM}vit_small_patch14_dinov2.lvd142m", 14, 5e-5, 0.64),
+    Candidate("mobilenet", f"{TIMM}mobilenetv4_conv_small.e2400_r224_in1k"),
+)
+LARGE = (
+    Candidate("convnext_base", f"{TIMM}convnext_base.fb_in22k", 16, 1e-4, 0.3),
+    Candidate("dinov2_base", f"{TIMM}vit_base_patch14_dinov2.lvd142m", 14, 2e-5, 0.3),
+)
+ROOM_FOR_LARGE = 24  # epochs of the small ones, which cost about a quarter as much
+
+
+class Sizing:
+    """Each candidate is timed once, at `self.timed_at` pixels. Its cost at other sizes goes by their area."""
+
+    def __init__(self, data: Survey, hours: float, gpu: bool, networks: Path) -> None:
+        self.data, self.gpu, self.networks, self.timed_at = data, gpu, networks, 224 if gpu else 128
+        machine = this_machine(os.environ.get("ENSEMBLAB_DEVICE"))
+        self.workers = max(1, len(machine.gpus)) if gpu else local_jobs(Resources(), machine)
+        torch.set_num_threads(max(1, machine.cores // self.workers))
+        test = data.test_images or round(0.2 * data.train_images)
         left = data.train_images - test * (not data.test_images)
-        val = data.val_images or round(spec.validation * left)
-        shape = (spec.size or data.sides[0], spec.size or data.sides[1], data.channels)
-        self.data = Outline(shape, data.classes, left - val * (not data.val_images), val, test)
-        self.start_up = START_UPS * start_up_seconds("timm" if data.side >= PHOTO else "torch")
-        self.preparation = DECODING * (self.data.train + val + test) * (data.kind != "npz")
+        val = data.val_images or round(0.1 * left)
+        self.counts = Counts(left - val * (not data.val_images), val, test)
+        self.images = self.counts.train + val + test
+        import timm  # noqa: F401  # part of every stage's start
 
-    def __call__(self, size: Size) -> float:
-        seconds, jobs = 0.0, 0
-        for job in (job for job in self.plan.jobs if job.arm not in self.further or job.arm in size.arms):
-            info, (epoch, scoring) = self.plan.info(job), self.stopwatch.seconds(job, self.data)
-            training = epoch * job.recipe.epochs * (size.epochs / self.epochs if info.budgeted else 1)
-            tried = size.trials and size.trials + 1  # with one of the two spare trials
-            trials = tried * method_class(job).tuned if info.compared else min(tried, 1)
-            seconds += size.seeds * (training + scoring + JOB) + trials * (size.share * training + JOB)
-            jobs += size.seeds * (job.teacher is None)
-        return self.preparation + self.start_up + seconds / min(self.workers, jobs)
+        self.overhead = START_UPS * _own_seconds()[0] + DECODING * self.images * (data.kind != "npz")
+        self.seconds = max(3600 * hours - self.overhead, 1)
+        self.timed: dict[Candidate, tuple[Speed, int]] = {}
+
+    def add(self, candidates: tuple[Candidate, ...], required: bool) -> None:
+        """Those whose weights can be had, or else all that are `required`."""
+        for each in candidates:
+            try:
+                pin_published(each.arch)
+            except UserError as error:
+                warn(str(error) + " The study goes without it." * (not required))
+                if not required:
+                    continue
+            spec = Network(
+                arch=each.arch, resize=each.side(self.timed_at), frozen=not each.rate, frozen_share=each.frozen_share
+            )
+            self.timed[each] = time_network(spec, (self.timed_at, self.timed_at, 3), self.networks)
+
+    def speed(self, candidate: Candidate, pixels: int) -> Speed:
+        own, area = self.timed[candidate][0], (candidate.side(pixels) / candidate.side(self.timed_at)) ** 2
+        return Speed(start=own.start, predict=own.predict * area, train=own.train * area)
+
+    def share(self, seconds: float, jobs: int) -> float:
+        """Of the hours, for so many jobs of `seconds` each, side by side."""
+        speed_up = (1 if self.gpu else max(1, self.workers // jobs) ** SCALING) * min(1, self.workers / jobs)
+        return float(seconds / speed_up / self.seconds)
+
+    def pixels(self) -> int:
+        """Up to 128, as many as leave time for the features. Beyond that, fine-tuning must get its epochs too."""
+
+        def fits(pixels: int) -> bool:
+            speeds = {each: self.speed(each, pixels) for each in self.timed}
+            features = [self.share(speed.predict * self.images, 1) for speed in speeds.values()]
+            if pixels <= 128:
+                return max(features, default=0) <= FEATURES
+            return sum(features) <= FEATURES / 2 and all(self.epochs(speeds[e]) > EPOCHS[0] for e in speeds if e.rate)
+
+        return max((size for size in PIXELS if size <= max(self.data.side, 160) and fits(size)), default=PIXELS[0])
+
+    def epochs(self, speed: Speed) -> int:
+        """For each of two fine-tunings side by side. With the fewest, the hours may buy only one."""
+        epoch = self.share(speed.train * self.counts.train + speed.predict * self.counts.val, TOGETHER)
+        left = FINE_TUNING_SHARE - self.share(speed.predict * self.counts.other, TOGETHER)
+        return min(max(int(left / epoch), EPOCHS[0]), EPOCHS[1])
+
+    def models(self, pixels: int) -> dict[str, tuple[dict[str, Any], Speed]]:
+        found, flop = {}, _product_seconds(self.gpu)
+        for each, (_, width) in self.timed.items():
+            weights = (width + self.data.classes) * HIDDEN
+            head = {"train": 6 * weights * flop + 1e-5, "probe": 2500 * width * self.data.classes * flop + 1e-3}
+            network, speed = {"arch": each.arch, "resize": each.side(pixels)}, self.speed(each, pixels)
+            found[each.name] = network | HEAD, speed.model_copy(update=head)
+            if each.rate:
+                own = {"frozen_share": each.frozen_share, "epochs": self.epochs(speed), "lr": each.rate}
+                found[f"{each.name}_tuned"] = network | own | FINE_TUNING, speed
+        if self.data.side < PHOTO:
+            network = {"arch": "small-cnn", "args": {"width": 64 if self.gpu else 16}}
+            speed = time_network(Network.model_validate(network), (*self.data.sides, 3), self.networks)[0]
+            recipe = {"lr": 0.1, "batch_size": 128 if self.counts.train > 2000 else 32, "pad": self.data.side // 16}
+            found["cnn"] = network | {"epochs": self.epochs(speed), **recipe, "flip": True}, speed
+        return found
 
 
-def first_looks(usual: Size) -> list[Size]:
-    """One untuned seed, from the least that has a teacher and a student."""
-    return [replace(usual, epochs=epochs, seeds=1, trials=0) for epochs in range(2, usual.epochs + 1)]
+def _own_seconds() -> tuple[float, float]:
+    """This process's so far: of the CPU, and on the clock."""
+    return time.process_time(), time.time() - psutil.Process().create_time()
 
 
-def verdicts(usual: Size, arms: tuple[str, ...]) -> Iterator[Size]:
-    """In the order in which more hours are spent. Every arm weakens the others' verdicts, so most wait for seeds."""
-    yield from (replace(usual, epochs=epochs) for epochs in range((usual.epochs + 1) // 2, usual.epochs + 1))
-    yield from (replace(usual, arms=arms[:count]) for count in (1, 2))
-    yield replace(usual, arms=arms[:2], trials=5)
-    yield from (replace(usual, arms=arms[:count], trials=5, seeds=5) for count in range(2, len(arms) + 1))
-    yield from (replace(usual, epochs=k * usual.epochs, arms=arms, trials=8, seeds=5, share=1.0) for k in (1, 2))
+def _product_seconds(gpu: bool) -> float:
+    """For each FLOP of a head's products. On a GPU they cost nothing beside the launches."""
+    inputs, started = torch.ones(512, 512), time.perf_counter()
+    for _ in range(20):
+        inputs @ inputs
+    return (time.perf_counter() - started) / (20 * 2 * 512**3) * (not gpu)
 
 
-def largest(usual: Size, arms: tuple[str, ...], cost: Callable[[Size], float], seconds: float) -> Size | None:
-    for sizes in (verdicts(usual, arms), first_looks(usual)):
-        if fitting := list(takewhile(lambda size: cost(size) <= seconds, sizes)):
-            return fitting[-1]
-    return None
-
-
-def sized_recipe(
-    default: str, path: Path, data: Survey, gpu: bool, hours: float, pixels: int | None = None
+def sized_study(
+    path: Path, data: Survey, gpu: bool, hours: float, pixels: int | None, decision: dict[str, Any] | None
 ) -> tuple[str, list[str]]:
-    """As `pick_recipe`, with the estimate among its words. Pixels are given up if nothing else fits, unless named."""
-    usual, arms = usual_size(data, gpu), further_arms(data)
-    usual = replace(usual, crop=pixels or usual.crop)
-    smaller = [replace(usual, crop=crop) for crop in (128, 96, PHOTO) if crop < (usual.crop or 0) and not pixels]
+    """The text of its params.yaml, and the study in words."""
     with tempfile.TemporaryDirectory() as scratch:
-        for shape in (usual, *smaller):
-            cost = Costs(default, path, data, gpu, shape, Study.at(Path(scratch)))
-            if shape is usual:
-                verdict = cost(next(verdicts(usual, arms)))
-            if size := largest(shape, arms, cost, 3600 * hours):
-                break
-        size = size or first_looks(shape)[0]
-        seconds = cost(size)
-    notes = [f"Estimate: `dvc repro` takes about {duration(seconds)} on this machine, of the {hours:g} h given."]
-    if seconds > 3600 * hours:
-        notes.append("No study of these images is smaller. To try the wiring on a few of them, set trial: true.")
-    if size.seeds == 1:
-        notes.append(
-            "You get a model to export and a score for each method, but no verdicts. "
-            f"For verdicts, use --hours {math.ceil(verdict / 360) / 10:g} or more."
-            + " A smaller --pixels needs less."
-            * ((usual.crop or 0) > PHOTO)
-        )
-    return pick_recipe(default, path, data, gpu, size, notes)
+        sizing = Sizing(data, hours, gpu, (study := Study.at(Path(scratch))).networks)
+        sizing.add(SMALL, required=False)
+        if not sizing.timed and data.side >= PHOTO:
+            sizing.add(SMALL[:1], required=True)
+        side = pixels or sizing.pixels()
+        speeds = [sizing.speed(each, side) for each in sizing.timed if each.rate]
+        if speeds and min(map(sizing.epochs, speeds)) >= ROOM_FOR_LARGE:
+            sizing.add(LARGE, required=False)
+        found = sizing.models(side)
+        seen = max((own.get("resize", 0) for own, _ in found.values()), default=0)
+        stored = 0 if data.kind == "npz" else max(8, data.side if data.side < PHOTO else min(data.side, seen))
+        each_image = sizing.share(sum(speed.predict for own, speed in found.values() if own.get("frozen")), 1)
+        budget = {
+            "hours": hours,
+            "overhead": round(sizing.overhead + _own_seconds()[1]),
+            "workers": sizing.workers,
+            "gpu": gpu,
+            "sample": min(max(int(round(0.04 / (each_image or 1), -2)), 200, min(5 * data.classes, 500)), 5000),
+            "seconds": {name: {k: float(f"{v:.3g}") for k, v in speed if v} for name, (_, speed) in found.items()},
+        }
+        params = own_params(path, data, stored, {name: own for name, (own, _) in found.items()}, budget)
+        params |= {"decision": decision} if decision else {}
+        spending = Spending(make_plan(Params.model_validate(params), study), sizing.counts, {})
+    steps = [f"  {step.title} ({duration(step.seconds)})" for step in spending.steps()]
+    words = [
+        f"{data.train_images:,} images of about {data.side} pixels in {data.classes} classes; "
+        f"{'a' if gpu else 'no'} GPU found.",
+        *[UNEVEN] * data.uneven,
+        "The hours are spent in this order. Results on validation images may change the later steps:",
+        *steps,
+        f"Estimate: about {duration(spending.spent)} on this machine, `init` included, of the {hours:g} h given.",
+        *["No study of these images is smaller."] * (spending.spent > 3600 * hours),
+        "Fine-tuning crops and mirrors images. Where that changes their meaning, set min_area: 1 or flip: false.",
+    ]
+    return own_text(params, words), words

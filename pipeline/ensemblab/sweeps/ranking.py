@@ -99,6 +99,8 @@ def rank(points: Sequence[Tried]) -> Ranking:
     """By the mean of the study's validation score over the runs that the swept keys affect. Lower NLL breaks a tie."""
     grid = [tried.point for tried in points]
     affected = [job.name for job in affected_jobs(grid)]
+    if grid[0].plan.budget:  # which may buy other runs at each point
+        affected = [name for name in affected if all(name in tried.records or tried.error for tried in points)]
     records = [[tried.records[name] for name in affected if name in tried.records] for tried in points]
     records = [[] if any(record.divergence for record in found) else found for found in records]
     validated = all(r.outcome and "val_accuracy" in r.outcome.metrics for found in records for r in found)

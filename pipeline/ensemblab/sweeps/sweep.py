@@ -10,6 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from ensemblab.config.plan import read_plan
 from ensemblab.errors import UserError, warn
 from ensemblab.runs.divergence import account
 from ensemblab.runs.folder import read_run
@@ -112,7 +113,8 @@ def _run_points(copy: Copy, points: list[Point], scratch: Path, asked: Resources
 
 
 def _results(point: Point, experiment: str, study: Study) -> Tried:
-    runs = {job.name: read_run(study.run(job.name)) for job in point.plan.jobs}
+    bought = point.plan.limited_to({job.name for job in read_plan(study).jobs})
+    runs = {job.name: read_run(study.run(job.name)) for job in bought.jobs}
     labels = {name: found for name, run in runs.items() if (found := run.array("val_labels")) is not None}
     right = {
         name: logits.argmax(1) == labels[name]

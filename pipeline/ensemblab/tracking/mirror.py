@@ -107,7 +107,7 @@ def mirror_run(store: Store, record: Record, history: list[Row]) -> None:
         NAME: job.name,
         EPOCHS_LOGGED: max(logged, len(history)),
         "mlflow.source.git.commit": environment.git_commit,
-        "teacher_run": job.teacher and job.teacher.run,
+        "teacher_run": " ".join(job.taught_by),
         TEACHER: record.teacher_uid,
         "heldout": record.heldout,
         "diverged": "true" if record.status == "diverged" else None,
@@ -148,7 +148,11 @@ def report_rows(reports: Path) -> list[dict[str, str]]:
 def report_uid(reports: Path) -> str | None:
     """None without a report, as in a clone that has not pulled index.html."""
     files = [reports / name for name in ("index.html", "runs.csv", "summary.json")]
-    others = [reports / "tuning.csv", *sorted([*reports.glob("tables/*"), *reports.glob("figures/*")])]
+    others = [
+        reports / "tuning.csv",
+        reports / "best.json",
+        *sorted([*reports.glob("tables/*"), *reports.glob("figures/*")]),
+    ]
     return digest(files + others) if all(file.exists() for file in files) else None
 
 
@@ -174,7 +178,13 @@ def _mirror_report(store: Store, reports: Path, uid: str, experiment: str | None
     if run.lacks_files() or (run.active and UPLOADED not in run.tags):
         _upload(store, reports, run, ids)
     experiments = dict.fromkeys([*run.tags.get(EXPERIMENTS, "").split(), *filter(None, [experiment])])
-    summary = _flatten(json.loads((reports / "summary.json").read_bytes()), "/")
+    means = json.loads((reports / "summary.json").read_bytes())
+    means |= {
+        f"best.{name}": each
+        for path in reports.glob("best.json")
+        for name, each in json.loads(path.read_bytes()).items()
+    }
+    summary = _flatten(means, "/")
     tags = _as_text({NAME: "report", "method": "report", UPLOADED: "true", EXPERIMENTS: " ".join(experiments)})
     run.update(tags, {}, {key: float(value) for key, value in summary if isinstance(value, int | float)})
     run.set_status("FINISHED")
@@ -186,7 +196,8 @@ def _upload(store: Store, reports: Path, run: Run, ids: dict[str, str]) -> None:
     facts = json.dumps({"prefix": prefix, "experiment": store.experiment_id, "report": run.id, "runs": ids})
     facts = facts.replace("<", "\\u003c")
     script = f"<script>const mlflow = {facts};\n{Path(__file__).with_name('frame.js').read_text('utf-8')}</script>"
-    names = ("runs.csv", "comparisons.csv", "tuning.csv", "summary.json", "tables/*", "figures/*")
+    names = ["runs.csv", "comparisons.csv", "tuning.csv", "predictions.csv", "summary.json", "best.json"]
+    names += ["labels.html", "tables/*", "figures/*"]
     with TemporaryDirectory() as folder:
         for file in (file for name in names for file in reports.glob(name) if file.is_file()):
             (copy := Path(folder, file.relative_to(reports))).parent.mkdir(exist_ok=True)

@@ -15,11 +15,12 @@ from ensemblab.config.specs import Job
 from ensemblab.data.augmentation import Augmentation
 from ensemblab.data.feed import Feed
 from ensemblab.data.preprocessing import Preprocessing
-from ensemblab.data.store import SPLITS, Data, Split
+from ensemblab.data.store import Data, Split
 from ensemblab.data.transforms import Transform
 from ensemblab.errors import UserError, explain
 from ensemblab.models.build import build_network
 from ensemblab.models.classifier import Body
+from ensemblab.models.frozen import build_head, freeze_blocks
 from ensemblab.runs.record import SplitName
 from ensemblab.training.device import Runtime
 from ensemblab.training.randomness import generator, reseed
@@ -41,6 +42,7 @@ class JobContext:
 
     `heldout` is the split that the curves follow: validation images, or else a sample of the training images.
     With `test_curves` the test images replace that sample. Only validation images may choose anything.
+    For a frozen network, `data` has its features, and `network` is the head. `teachers` predicts as the job's do.
     """
 
     def __init__(
@@ -53,9 +55,12 @@ class JobContext:
         teacher: Path | None = None,
         test_curves: bool = False,
     ) -> None:
+        job = job.as_trained
         self.job, self.data, self.runtime, self.shelf = job, data, runtime, shelf
+        self.teachers: nn.Module | None = None
+        self.flops_before = 0  # of preparing `network`
         self.heldout: SplitName = "val" if len(data.val) else "test" if test_curves else "train"
-        self.scored = [split for split in ("val", "test") if data.info.counts[split]]
+        self.scored = [split for split in data.splits if split != "train"]
         self._networks, self._teacher = networks, teacher
         reseed(job.random_seed, "weights")
         self.preprocessing, network = self._build()
@@ -66,9 +71,8 @@ class JobContext:
         transform = Transform(self.preprocessing, recipe.pad, recipe.flip)
         in_training = Augmentation(recipe, transform, len(data.info.classes)), recipe.balanced
         self.feeds = {
-            split: Feed(getattr(data, split), transform, recipe.batch_size, runtime.device, runtime.room, *in_training)
-            for split in SPLITS
-            if data.info.counts[split]
+            name: Feed(split, transform, recipe.batch_size, runtime.device, runtime.room, *in_training)
+            for name, split in data.splits.items()
         }
         self._followed = self.feeds[self.heldout]
         if self.heldout == "train" and len(data.train) > SAMPLE:
@@ -132,7 +136,12 @@ class JobContext:
             )
         channels = 3 if spec.weights and spec.arch.startswith(TIMM) else preprocessing.channels
         start = spec.model_copy(update={"weights": None}) if teacher else spec
-        network = build_network(start, len(info.classes), channels, preprocessing.size, networks)
+        if spec.frozen:
+            network = build_head(torch.from_numpy(self.data.train.images), spec.hidden, len(info.classes))
+        else:
+            network = build_network(start, len(info.classes), channels, preprocessing.size, networks)
+        if spec.frozen_share:
+            freeze_blocks(network, spec.frozen_share)
         if teacher:
             network.load_state_dict(load_file(teacher))
         own = getattr(network, "pretrained_cfg", {}) if spec.weights else {}
@@ -160,6 +169,8 @@ def _fastest_layout(
 
     Apple's GPU gets the plain layout, which its kernels are best tested on.
     """
+    if job.network.frozen:
+        return network
     images = torch.zeros(2, *preprocessing.size, preprocessing.channels).permute(0, 3, 1, 2)
     fast = copy.deepcopy(network).to(memory_format=torch.channels_last)
     network.register_forward_pre_hook(lambda _, inputs: inputs[0].clone(memory_format=torch.contiguous_format))

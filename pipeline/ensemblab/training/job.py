@@ -26,6 +26,7 @@ from ensemblab.training import provenance
 from ensemblab.training.checkpoint import Checkpoints
 from ensemblab.training.context import JobContext
 from ensemblab.training.device import Runtime, set_up
+from ensemblab.training.features import start_from_probe, with_features
 from ensemblab.training.flops import count_flops
 from ensemblab.training.loop import Trainer
 from ensemblab.training.method import Method, count_parameters
@@ -35,7 +36,8 @@ from ensemblab.tuning.data import without_test
 
 def run_job(study: Study, job: Job, data_spec: DataSpec, make_method: Callable[[JobContext], Method]) -> Record:
     """Raises Diverged once a run folder that says so is written."""
-    teacher = read_run(study.run(job.teacher.run)).record if job.teacher else None
+    teachers = (read_run(study.run(name)).record for name in job.taught_by)
+    teacher = next((record for record in teachers if record.divergence), None)
     if teacher and teacher.divergence:
         record = _unstarted(study, job, teacher, teacher.divergence)
     else:
@@ -50,17 +52,21 @@ def _attempt(study: Study, job: Job, data_spec: DataSpec, make_method: Callable[
     data = read_fold(study.data(job.dataset), fold_of(job.model))
     if job.trial_name:
         study.state.mkdir(exist_ok=True)
-        data = without_test(data, study.state)
+        data = without_test(data, study.state, job.sample)
     inputs = provenance.inputs(study, job, data.info)
     work = work_folder(study, job, inputs)
     earlier = _earlier_attempt(work)
     runtime = set_up(job.precision, job.deterministic, earlier.environment.precision if earlier else None)
     test_curves = earlier.heldout == "test" if earlier else data_spec.test_curves
     teacher = provenance.teacher_weights(study, job)
-    bench = JobContext(job, data, runtime, WeightStore(work), study.networks, teacher, test_curves)
-    _announce(job, bench.runtime)
     if network_hash(job.network, study.networks) != job.network_hash:  # or it would be stored under the old key
         raise UserError(f"{job.name}: networks/ has changed since the plan was made. Run the same command again.")
+    data, images, backbone = (
+        with_features(study, job, data, runtime.device) if job.network.frozen else (data, None, None)
+    )
+    bench = JobContext(job, data, runtime, WeightStore(work), study.networks, teacher, test_curves)
+    bench.flops_before = start_from_probe(study, bench) if job.network.probe_head and not job.teacher else 0
+    _announce(job, bench.runtime)
     trainer = Trainer(make_method(bench))
     checkpoints = Checkpoints(work, trainer)
     had_checkpoint = checkpoints.latest.exists() or checkpoints.previous.exists()
@@ -76,7 +82,8 @@ def _attempt(study: Study, job: Job, data_spec: DataSpec, make_method: Callable[
         job=job,
         data=data_spec,
         classes=data.info.classes,
-        preprocessing=bench.preprocessing,
+        preprocessing=images or bench.preprocessing,
+        backbone=backbone,
         heldout=bench.heldout,
         inputs=inputs,
         teacher_uid=read_run(study.run(job.teacher.run)).record.uid if job.teacher else None,
@@ -134,6 +141,7 @@ def _train(study: Study, record: Record, trainer: Trainer, checkpoints: Checkpoi
 def _unstarted(study: Study, job: Job, teacher: Record, divergence: Divergence) -> Record:
     """A student whose teacher diverged. Its data, network and preprocessing would have been the teacher's."""
     own = {"uid": uuid.uuid4().hex, "started": time.time(), "job": job, "teacher_uid": teacher.uid}
+    own["inputs"] = teacher.inputs.model_copy(update={"teacher": None})
     return _diverged(study, teacher.model_copy(update=own), divergence, [], 0)
 
 

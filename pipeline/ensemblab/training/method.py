@@ -39,7 +39,8 @@ class Delivery:
 class Method:
     """Plain training. A method overrides what defines it, and docs/own-method.md says how.
 
-    Whatever must survive a restart goes into `state`, as a module or buffer. Steps count from 0 in each job.
+    A built-in method keeps whatever must survive a restart in `state`, as a module or buffer.
+    Steps count from 0 in each job.
     """
 
     id: ClassVar[str]  # a built-in method's name in params.yaml
@@ -64,7 +65,7 @@ class Method:
         self.steps = self.recipe.epochs * bench.steps_per_epoch
         self.steps_done = torch.zeros((), dtype=torch.int64, device=bench.runtime.device)
         if bench.job.teacher or self.starts_from:
-            self.teacher = copy.deepcopy(bench.network).eval().requires_grad_(False)
+            self.teacher = bench.teachers or copy.deepcopy(bench.network).eval().requires_grad_(False)
         self.model = (self.build(bench.network) if model is None else model).to(bench.runtime.device)
         self.state = nn.ModuleDict({"model": self.model})
         self.__post_init__()

@@ -15,6 +15,7 @@ from ensemblab.data.store import DataInfo
 from ensemblab.errors import UserError
 from ensemblab.runs.files import file_digest
 from ensemblab.runs.folder import read_run, weights_file
+from ensemblab.runs.planned import teachers_digest
 from ensemblab.runs.record import Environment, Inputs, UsedPrecision
 from ensemblab.study import Study
 from ensemblab.training.device import Runtime
@@ -25,12 +26,14 @@ def teacher_weights(study: Study, job: Job) -> Path | None:
 
 
 def inputs(study: Study, job: Job, data: DataInfo) -> Inputs:
-    teacher = None
-    if job.teacher and (path := teacher_weights(study, job)):
-        teacher = read_run(study.run(job.teacher.run)).outcome.weights.get(job.teacher.weights)
-        if not path.is_file() or file_digest(path) != teacher:
-            raise UserError(f"{job.name}: its teacher's weights, {path}, are missing or changed. Run `dvc repro`.")
-    return Inputs(data=data.fingerprint, teacher=teacher, code=source_digest())
+    teachers = [read_run(study.run(name)) for name in job.taught_by]
+    for run in teachers:
+        for name in [job.teacher.weights] if job.teacher else run.outcome.networks:
+            if not (path := weights_file(run.folder, name)).is_file() or file_digest(path) != run.outcome.weights.get(
+                name
+            ):
+                raise UserError(f"{job.name}: its teacher's weights, {path}, are missing or changed. Run `dvc repro`.")
+    return Inputs(data=data.fingerprint, teacher=teachers_digest(job, teachers), code=source_digest())
 
 
 def environment(study: Study, runtime: Runtime, begun_in: UsedPrecision) -> Environment:

@@ -1,7 +1,6 @@
 """What the recommended model gets wrong, and where a network looks (Fig. 5 of the INE paper)."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -12,25 +11,22 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ensemblab.analysis.arms import by_setting
-from ensemblab.analysis.choice import Choice, choose
+from ensemblab.analysis.choice import choose
 from ensemblab.analysis.findings import Findings
-from ensemblab.analysis.metrics import confident_mistakes, confusion, most_confused
+from ensemblab.analysis.metrics import confusion, most_confused
+from ensemblab.analysis.recommendation import Recommendation
 from ensemblab.analysis.results import required_array
-from ensemblab.data.folds import tested_images
 from ensemblab.report.figures.canvas import DPI, WIDTH, Chart, Sheet, cells, fitted
 
-MISTAKES, MAPPED_IMAGES, MAPPED_HEADS = 9, 4, 7
+MAPPED_IMAGES, MAPPED_HEADS = 4, 7
 NAMED_CLASSES, COUNTED_CLASSES = 110, 15  # the most that leave room for names, and for a count in each square
 CONFUSED_CLASSES = 40  # shown where there are too many to name
 
 
 def error_charts(findings: Findings) -> Iterator[Chart]:
-    for choice in findings.choices:
-        why = "the recommended model" if choice.chosen else "the first run, since none is recommended"
-        whose = f"For {why}: {choice.result.folders}."
-        yield _confusion(choice, whose)
-        if not choice.result.predictions.correct.all():
-            yield _mistakes(findings, choice, whose)
+    for model in findings.recommendations:
+        why = "the first run, since none is recommended" if model.val_score is None else "the recommended model"
+        yield _confusion(model, f"For {why}: {model.folders}.")
 
 
 def map_charts(findings: Findings) -> Iterator[Chart]:
@@ -51,9 +47,9 @@ def map_charts(findings: Findings) -> Iterator[Chart]:
         yield Chart(name, title, caption, _gallery(pictures, len(maps) + 1), [best.arm])
 
 
-def _confusion(choice: Choice, whose: str) -> Chart:
-    setting, classes = choice.arm.setting, choice.result.runs[0].record.classes
-    predictions, among, caption = choice.result.predictions, np.arange(len(classes)), "Test images."
+def _confusion(model: Recommendation, whose: str) -> Chart:
+    setting, classes = model.single.arm.setting, model.classes
+    predictions, among, caption = model.test, np.arange(len(classes)), "Test images."
     if len(classes) > NAMED_CLASSES:
         among = most_confused(predictions, CONFUSED_CLASSES)
         caption = f"Test images of {len(among)} of the {len(classes):,} classes: those in the commonest mistakes."
@@ -73,20 +69,7 @@ def _confusion(choice: Choice, whose: str) -> Chart:
         ink, size = "white" if shares[true, said] > 35 else "black", min(8, 260 / len(among) / len(str(counts.max())))
         axes.text(said, true, str(counts[true, said]), color=ink, size=size, ha="center", va="center", in_layout=False)
     title = f"Confusion matrix: {setting.dataset_label}"
-    return Chart(f"confusion.{setting.dataset}", title, f"{caption} {whose}", Sheet(figure), [choice.arm])
-
-
-def _mistakes(findings: Findings, choice: Choice, whose: str) -> Chart:
-    setting, found, classes = choice.arm.setting, choice.result.predictions, choice.result.runs[0].record.classes
-    images, about = tested_images(findings.study.data(setting.dataset)), findings.abouts.get(setting.dataset)
-    pictures = []
-    for index in confident_mistakes(found, MISTAKES).tolist():
-        name = PureWindowsPath(about.test_names[index]).name if about and about.test_names else f"test #{index}"
-        said = [f"Label: {classes[found.labels[index]]}", f"Model: {classes[found.predicted[index]]}"]
-        pictures.append((images[index], [*said, f"{found.confidence[index]:.0%} sure", name]))
-    title = f"The most confident mistakes: {setting.dataset_label}"
-    caption = f"Look here for wrong labels. {whose}"
-    return Chart(f"mistakes.{setting.dataset}", title, caption, _gallery(pictures, MISTAKES), [choice.arm])
+    return Chart(f"confusion.{setting.dataset}", title, f"{caption} {whose}", Sheet(figure), [model.single.arm])
 
 
 def _gallery(pictures: Sequence[tuple[NDArray[Any], list[str]]], across: int) -> Sheet:
