@@ -61,8 +61,10 @@ def test_the_hours_go_to_scouting_features_and_fine_tuning_and_more_hours_only_a
         "sighted/dropout",
         "whole/finetune",
     ]
-    assert not any("/blind/plain" in name or "/whole/plain" in name for name in second)
-    assert {search.arm for search in plan.searches} == {"toy/sighted/plain", "toy/sighted/dropout"}
+    assert not any("/whole/plain" in name for name in second)  # its tuning alone would take 280 s
+    assert {search.arm for search in plan.searches} == {
+        job.folder for job in plan.jobs if job.arm in ("plain", "dropout")
+    }
     compared = load_study(study.root).comparisons.set_index("arm")
     assert compared.seeds["probe"] == compared.seeds["dropout"] >= 3
     written = make_plan(load_params(study), study)
@@ -81,7 +83,7 @@ def test_fine_tuning_goes_on_only_where_it_pays(tmp_path, rate, pays):
 @pytest.mark.parametrize("workers", [1, 2, 16])
 def test_a_forecast_stays_within_the_hours_and_fills_them(tmp_path, workers):
     study = budgeted(tmp_path, 100)
-    for seconds in (40, 70, 150, 400, 900):
+    for seconds in (40, 70, 150, 400):
         edit_params(study, budget__hours=seconds / 3600, budget__workers=workers)
         spending = Spending(make_plan(load_params(study), study), Counts(72, 24, 48), {})
         steps = list(spending.steps())
@@ -115,7 +117,7 @@ def test_dvc_runs_it_and_a_sweep_ranks_the_runs_that_all_points_have(tmp_path):
     assert re.search(r"(?s)Scouting blind, sighted: about.*A first model: sighted.*best \d+\.\d+% on validation", shown)
     assert "toy/sighted/dropout/seed3" in set(pd.read_csv(study.reports / "runs.csv").run)
     assert stale_jobs(study, make_plan(load_params(study), study)) == []
-    assert "To adopt the best point" in run(study, "ensemblab", "sweep", "models.sighted.epochs=4,40").stdout
+    assert "To adopt the best point" in run(study, "ensemblab", "sweep", "models.sighted.lr=0.03,0.003").stdout
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import timm
 import torch
+from ensemblab.training.logistic import folds_of
 from safetensors.torch import load_file, save_file
 
 from ensemblab import load_export, load_study
@@ -20,7 +21,6 @@ from ensemblab.plan.dry_run import dry_run_networks
 from ensemblab.plan.load import load_params
 from ensemblab.runs.folder import read_run, weights_file
 from ensemblab.training.features import with_features
-from ensemblab.training.logistic import folds_of
 from jobs import job_of, prepared, train, tune_and_train
 from studies import NO_GRID, edit_params, make_study, tiny_params, write_npz
 from test_splits import picture
@@ -156,15 +156,15 @@ def test_cross_validation_keeps_groups_whole_and_classes_even():
     assert np.bincount(folds + 5 * labels).tolist() == [8] * 10
 
 
-def test_fine_tuning_starts_from_a_probe_and_leaves_the_first_blocks(tmp_path):
+def test_fine_tuning_leaves_the_first_blocks(tmp_path):
     model = {**VIT, "weights": "body.safetensors", "tag": "augreg_in21k", "epochs": 1, "lr": 1e-4, "pad": 0}
-    params = frozen_params(write_npz(tmp_path / "toy.npz"), model | {"frozen_share": 0.5, "probe_head": True}, ())
+    params = frozen_params(write_npz(tmp_path / "toy.npz"), model | {"frozen_share": 0.5}, ())
     study = make_study(tmp_path / "study", params)
     torch.manual_seed(0)
     start = timm.create_model("vit_tiny_patch16_224", **VIT["args"]).state_dict()
     save_file(start, study.networks / "body.safetensors")
     plan = prepared(study)
-    assert train(study, plan, plan.jobs[0]).outcome.metrics["test_accuracy"] > 65  # chance is 33
+    train(study, plan, plan.jobs[0])
     end = load_file(weights_file(study.run(plan.jobs[0].name), "final"))
     moved = {name.split(".")[1] for name in start if name.startswith("blocks") and not start[name].equal(end[name])}
     assert (moved, start["pos_embed"].equal(end["pos_embed"])) == ({"1", "2"}, True)

@@ -23,7 +23,7 @@ LOOP = (
     "config.specs.Job",
     "data.folds.read_fold",
     "training.device.set_up",
-    "training.features.start_from_probe",
+    "training.features.with_features",
     "training.loop.Trainer",
     "training.context.JobContext",
     "tuning.data.without_test",

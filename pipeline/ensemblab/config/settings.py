@@ -27,7 +27,7 @@ class Network(Settings):
     """Which network to build, and the size at which it sees an image.
 
     Of a `frozen` one only a new head trains, on its stored features. `hidden` are the widths of that head's layers.
-    Of any other, the first `frozen_share` of the blocks stay as they are, and the classifier may start as a probe.
+    Of any other, the first `frozen_share` of the blocks stay as they are.
     """
 
     arch: str = "small-cnn"
@@ -42,7 +42,6 @@ class Network(Settings):
     frozen: bool = False
     hidden: Annotated[list[Annotated[int, Field(ge=1, le=65_536)]], Field(max_length=16)] = Field(default_factory=list)
     frozen_share: Rate = 0.0
-    probe_head: bool = False
 
     @field_validator("arch")
     @classmethod
@@ -55,8 +54,8 @@ class Network(Settings):
 
     @property
     def backbone(self) -> "Network":
-        """What its features depend on."""
-        return self.model_copy(update={"frozen": True, "hidden": [], "frozen_share": 0.0, "probe_head": False})
+        """What a frozen network's features depend on."""
+        return self.model_copy(update={"hidden": []})
 
 
 class Recipe(Settings):

@@ -16,9 +16,9 @@ from ensemblab.config.specs import Job
 from ensemblab.data.feed import Feed
 from ensemblab.data.transforms import Transform
 from ensemblab.errors import UserError
+from ensemblab.methods.logistic import folds_of, logistic_path
 from ensemblab.models.classifier import output_layers
 from ensemblab.runs.record import Row
-from ensemblab.training.logistic import folds_of, logistic_path
 from ensemblab.training.method import Delivery, Faults, Method
 from ensemblab.training.metrics import scores
 from ensemblab.training.randomness import generator

@@ -69,7 +69,7 @@ class ArmPlan:
     def network(self) -> Network:
         """In a spec, `weights` is "pretrained", a file in networks/, or None, and what has no effect is left out."""
         model, timm = self.cell.settings, self.cell.settings.arch.startswith(TIMM)
-        needs_weights = self.info.family == "transfer" or model.frozen or model.frozen_share or model.probe_head
+        needs_weights = self.info.family == "transfer" or model.frozen or model.frozen_share
         published = model.weights is None and needs_weights and timm
         weights = "pretrained" if published else None if model.weights == "random" else model.weights
         backbone = timm and weights

@@ -127,9 +127,7 @@ def _teachers(arms: list[ArmPlan], params: Params) -> Iterator[str]:
                 yield unknown(key, folder, own)
             elif int(seed) not in params.seeds[: found[folder].seeds]:
                 yield f"{key}: {folder} has no seed {seed}. Name one, such as {folder}/seed{params.seeds[0]}"
-            elif student.network.frozen and student.network.backbone != found[folder].network.model_copy(
-                update={"hidden": []}
-            ):
+            elif student.network.frozen and student.network.backbone != found[folder].network.backbone:
                 yield f"{key}: a head sees only features, so its teachers must be heads on the same frozen backbone"
 
 
@@ -230,11 +228,8 @@ def _network(cell: Cell, family: str, params: Params, networks: Path) -> Iterato
             yield f"{key}.args.{name}: ensemblab sets this itself. Starting weights go in the model's `weights`"
     if network.hidden and not network.frozen:
         yield f"{key}.hidden: these are the layers of a head on a frozen backbone. Add frozen: true"
-    for name in ("frozen_share", "probe_head"):
-        if getattr(network, name) and (
-            network.frozen or not network.arch.startswith(TIMM) or network.weights == "random"
-        ):
-            yield f"{key}.{name}: this is for fine-tuning a pretrained {TIMM}NAME, which is not `frozen`"
+    if network.frozen_share and (network.frozen or not network.arch.startswith(TIMM)):
+        yield f"{key}.frozen_share: this is for fine-tuning a {TIMM}NAME network, which is not `frozen`"
     if network.frozen and network.weights is None and not network.arch.startswith(TIMM):
         yield f"{key}.weights: a frozen backbone needs a file in networks/, or with `random` stays as it is built"
     for name, plain in UNAUGMENTED.items() if network.frozen else ():

@@ -38,10 +38,6 @@ class Step:
     share: float
 
 
-def _inputs(job: Job) -> str:
-    return repr(job.network.backbone)
-
-
 def counts_of(folder: Path, folds: int | None) -> Counts:
     data = read_data(folder)
     pooled = len(data.train) + len(data.test)
@@ -59,7 +55,7 @@ class Spending:
         self.networks = {whole_model(job.model): job.network for job in self.jobs.values()}
         self.limit, self.spent = 3600 * self.budget.hours, self.budget.overhead
         self.bought: set[str] = set()  # jobs and searches
-        self.featured: dict[str, int] = {}  # how many images each backbone has features of
+        self.featured: dict[str, int] = {}  # how many images each frozen model has features of
 
     def steps(self) -> Iterator[Step]:
         frozen = [model for model, network in self.networks.items() if network.frozen]
@@ -150,8 +146,7 @@ class Spending:
         self.spent += (seconds := self.seconds(jobs))
         for job in jobs:
             self.bought |= {job.name, *([search.arm] if (search := self.plan.search_for(job)) else ())}
-            images = sum(self._images(job)) if job.network.frozen else self.counts.train * job.network.probe_head
-            self.featured[_inputs(job)] = max(images, self.featured.get(_inputs(job), 0))
+            self.featured[job.model] = sum(self._images(job))
         return Step(title, jobs, seconds, self.spent / self.limit)
 
     def seconds(self, jobs: Sequence[Job]) -> float:
@@ -175,7 +170,7 @@ class Spending:
         """One worker's seconds."""
         speed, (train, val, other) = self.budget.seconds[whole_model(job.model)], self._images(job)
         if job.code == PROBE and job.network.frozen:
-            new = train + val + other - self.featured.get(_inputs(job), 0)
+            new = train + val + other - self.featured.get(job.model, 0)
             return JOB + speed.start * (new > 0) + new * speed.predict + train * speed.probe
         members = job.settings.get("members") if job.code.startswith("ste:") else 1
         step = (
@@ -184,6 +179,4 @@ class Spending:
         if job.network.frozen:
             return JOB + job.recipe.epochs * train * step
         epoch = train * (step + speed.predict * bool(job.teacher)) + val * speed.predict
-        features = job.network.probe_head and not job.teacher and self.featured.get(_inputs(job), 0) < train
-        start = speed.start + train * speed.predict * features
-        return JOB + start + job.recipe.epochs * epoch + (val + other) * speed.predict * (1 + 2 * job.is_ine)
+        return JOB + speed.start + job.recipe.epochs * epoch + (val + other) * speed.predict * (1 + 2 * job.is_ine)

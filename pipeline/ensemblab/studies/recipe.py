@@ -14,16 +14,9 @@ from ensemblab.sources.own import Survey
 
 SEEDS, HIDDEN = 20, 256
 ADAMW = {"optimizer": "adamw", "weight_decay": 0.05, "decay_all": False, "schedule": "cosine", "warmup": 0.1}
-HEAD = {"frozen": True, "hidden": [HIDDEN], "epochs": 12, "lr": 3e-3, **ADAMW, "label_smoothing": 0.1}
-FINE_TUNING = {
-    "probe_head": True,
-    **ADAMW,
-    "label_smoothing": 0.1,
-    "batch_size": 32,
-    "pad": 0,
-    "min_area": 0.5,
-    "flip": True,
-}
+ADAMW |= {"label_smoothing": 0.1}
+HEAD = {"frozen": True, "hidden": [HIDDEN], "epochs": 12, "lr": 3e-3, **ADAMW}
+FINE_TUNING = {"lr": 1e-3, **ADAMW, "batch_size": 32, "pad": 0, "min_area": 0.5, "flip": True}
 COMMENTS = {
     "seeds": "As many as the hours allow.",
     "models": "A frozen model trains only a head, on features that are computed once.",
@@ -72,7 +65,7 @@ def own_text(params: dict[str, Any], words: list[str]) -> str:
 def _compact(value: Any) -> Any:
     """A line for each model, arm and speed."""
     if isinstance(value, list):
-        found = CommentedSeq(_compact(each) for each in value)
+        found: Any = CommentedSeq(_compact(each) for each in value)
     elif isinstance(value, dict):
         found = CommentedMap({key: _compact(each) for key, each in value.items()})
     else:

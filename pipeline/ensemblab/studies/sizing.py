@@ -35,12 +35,12 @@ UNEVEN = "The classes are uneven, so training draws them equally often, and the 
 
 @dataclass(frozen=True)
 class Candidate:
-    """It sees a multiple of `patch` pixels. One with a `rate` is fine-tuned too, but for its first `frozen_share`."""
+    """It sees a multiple of `patch` pixels. One with a `body_lr` is fine-tuned too."""
 
     name: str
     arch: str
     patch: int = 16
-    rate: float | None = None
+    body_lr: float | None = None
     frozen_share: float = 0.0
 
     def side(self, pixels: int) -> int:
@@ -49,13 +49,13 @@ class Candidate:
 
 # All under Apache 2.0. docs/export.md says how they were chosen.
 SMALL = (
-    Candidate("convnext", f"{TIMM}convnext_tiny.fb_in22k", 16, 3e-4, 0.7),
-    Candidate("dinov2", f"{TIMM}vit_small_patch14_dinov2.lvd142m", 14, 5e-5, 0.64),
+    Candidate("convnext", f"{TIMM}convnext_tiny.fb_in22k", 16, 0.3, 0.7),
+    Candidate("dinov2", f"{TIMM}vit_small_patch14_dinov2.lvd142m", 14, 0.05, 0.64),
     Candidate("mobilenet", f"{TIMM}mobilenetv4_conv_small.e2400_r224_in1k"),
 )
 LARGE = (
-    Candidate("convnext_base", f"{TIMM}convnext_base.fb_in22k", 16, 1e-4, 0.3),
-    Candidate("dinov2_base", f"{TIMM}vit_base_patch14_dinov2.lvd142m", 14, 2e-5, 0.3),
+    Candidate("convnext_base", f"{TIMM}convnext_base.fb_in22k", 16, 0.1, 0.3),
+    Candidate("dinov2_base", f"{TIMM}vit_base_patch14_dinov2.lvd142m", 14, 0.02, 0.3),
 )
 ROOM_FOR_LARGE = 24  # epochs of the small ones, which cost about a quarter as much
 
@@ -89,7 +89,7 @@ class Sizing:
                 if not required:
                     continue
             spec = Network(
-                arch=each.arch, resize=each.side(self.timed_at), frozen=not each.rate, frozen_share=each.frozen_share
+                arch=each.arch, resize=each.side(self.timed_at), frozen=not each.body_lr, frozen_share=each.frozen_share
             )
             self.timed[each] = time_network(spec, (self.timed_at, self.timed_at, 3), self.networks)
 
@@ -110,7 +110,9 @@ class Sizing:
             features = [self.share(speed.predict * self.images, 1) for speed in speeds.values()]
             if pixels <= 128:
                 return max(features, default=0) <= FEATURES
-            return sum(features) <= FEATURES / 2 and all(self.epochs(speeds[e]) > EPOCHS[0] for e in speeds if e.rate)
+            return sum(features) <= FEATURES / 2 and all(
+                self.epochs(speeds[e]) > EPOCHS[0] for e in speeds if e.body_lr
+            )
 
         return max((size for size in PIXELS if size <= max(self.data.side, 160) and fits(size)), default=PIXELS[0])
 
@@ -127,8 +129,8 @@ class Sizing:
             head = {"train": 6 * weights * flop + 1e-5, "probe": 2500 * width * self.data.classes * flop + 1e-3}
             network, speed = {"arch": each.arch, "resize": each.side(pixels)}, self.speed(each, pixels)
             found[each.name] = network | HEAD, speed.model_copy(update=head)
-            if each.rate:
-                own = {"frozen_share": each.frozen_share, "epochs": self.epochs(speed), "lr": each.rate}
+            if each.body_lr:
+                own = {"frozen_share": each.frozen_share, "epochs": self.epochs(speed), "body_lr": each.body_lr}
                 found[f"{each.name}_tuned"] = network | own | FINE_TUNING, speed
         if self.data.side < PHOTO:
             network = {"arch": "small-cnn", "args": {"width": 64 if self.gpu else 16}}
@@ -161,7 +163,7 @@ def sized_study(
         if not sizing.timed and data.side >= PHOTO:
             sizing.add(SMALL[:1], required=True)
         side = pixels or sizing.pixels()
-        speeds = [sizing.speed(each, side) for each in sizing.timed if each.rate]
+        speeds = [sizing.speed(each, side) for each in sizing.timed if each.body_lr]
         if speeds and min(map(sizing.epochs, speeds)) >= ROOM_FOR_LARGE:
             sizing.add(LARGE, required=False)
         found = sizing.models(side)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ensemblab.analysis.arms import Spread, grouped
 from ensemblab.analysis.verdicts import BETTER, Paired, Sample, Scale, compare
+from ensemblab.errors import UserError
 from ensemblab.runs.record import Record
 from ensemblab.sweeps.grid import Point, affected_jobs, why_incomparable
 
@@ -101,6 +102,8 @@ def rank(points: Sequence[Tried]) -> Ranking:
     affected = [job.name for job in affected_jobs(grid)]
     if grid[0].plan.budget:  # which may buy other runs at each point
         affected = [name for name in affected if all(name in tried.records or tried.error for tried in points)]
+        if not affected:
+            raise UserError("No run that these keys affect fits into the hours at every point. Raise budget.hours.")
     records = [[tried.records[name] for name in affected if name in tried.records] for tried in points]
     records = [[] if any(record.divergence for record in found) else found for found in records]
     validated = all(r.outcome and "val_accuracy" in r.outcome.metrics for found in records for r in found)

@@ -58,7 +58,6 @@ class JobContext:
         job = job.as_trained
         self.job, self.data, self.runtime, self.shelf = job, data, runtime, shelf
         self.teachers: nn.Module | None = None
-        self.flops_before = 0  # of preparing `network`
         self.heldout: SplitName = "val" if len(data.val) else "test" if test_curves else "train"
         self.scored = [split for split in data.splits if split != "train"]
         self._networks, self._teacher = networks, teacher

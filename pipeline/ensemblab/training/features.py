@@ -22,15 +22,12 @@ from ensemblab.data.preprocessing import Preprocessing
 from ensemblab.data.store import Data
 from ensemblab.data.transforms import Transform
 from ensemblab.models.backbones import pretrained_cfg
-from ensemblab.models.classifier import output_layers
 from ensemblab.models.frozen import Backbone
 from ensemblab.models.weights import described
 from ensemblab.runs.files import atomic
 from ensemblab.runs.record import Frozen
 from ensemblab.study import Study
-from ensemblab.training.context import JobContext
 from ensemblab.training.flops import inference_flops
-from ensemblab.training.logistic import logistic_path
 from ensemblab.training.method import count_parameters
 
 CHUNK = 128  # images in a file. Jobs that need the same features share the chunks out among them
@@ -38,18 +35,18 @@ BATCH = 16  # always full, so that an image's features do not depend on which ot
 Arrays = dict[str, NDArray[Any]]
 
 
-def with_features(
-    study: Study, job: Job, data: Data, device: torch.device, only: str | None = None
-) -> tuple[Data, Preprocessing, Frozen]:
+def with_features(study: Study, job: Job, data: Data, device: torch.device) -> tuple[Data, Preprocessing, Frozen]:
     """`data` with features in place of images, how those images were prepared, and what the backbone costs."""
-    spec, wanted = job.network.backbone, {only: data.splits[only]} if only else data.splits
+    spec = job.network.backbone
     timm = spec.weights and spec.arch.startswith(TIMM)
     cfg = pretrained_cfg(*described(spec.arch, study.networks)).to_dict() if timm else {}
     preprocessing = data.info.preprocessing(spec.resize, spec.crop).for_backbone(spec, cfg)
     code = f"{job.network_hash} {job.revisions['loop']} {job.revisions['network']}"
     key = digest(spec.model_dump_json(exclude_defaults=True), preprocessing.model_dump_json(), code)
     folder, digests = study.state / "features" / key, _digests(study, job, data)
-    images = {name: image for s, split in wanted.items() for name, image in zip(digests[s], split.images, strict=True)}
+    images = {
+        name: image for s, split in data.splits.items() for name, image in zip(digests[s], split.images, strict=True)
+    }
     stored = {path: arrays for path in sorted(folder.glob("*.safetensors")) if (arrays := _read(path))}
     known = {name for arrays in stored.values() for name in _names(arrays["digests"])}
     missing = [name for name in images if name not in known]
@@ -78,26 +75,12 @@ def with_features(
     }
     splits: dict[str, Any] = {
         name: replace(split, images=np.stack([rows[each] for each in digests[name]])[:, None, None])
-        for name, split in wanted.items()
+        for name, split in data.splits.items()
     }
     flops, parameters = next(iter(stored.values()))["cost"].tolist()
     info = data.info.model_copy(update={"shape": splits["train"].images.shape[1:], "mean": [0.0], "std": [1 / 255]})
     frozen = Frozen(key=key, flops=flops, parameters=parameters, images=len(data.train))
     return replace(data, info=info, **splits), preprocessing, frozen
-
-
-@torch.no_grad()
-def start_from_probe(study: Study, bench: JobContext) -> int:
-    """Fit the classifier first, so that its errors do not distort the features (Kumar et al., 2022). Returns FLOPs."""
-    data, _, frozen = with_features(study, bench.job, bench.data, bench.runtime.device, "train")
-    head: Any = bench.network.get_submodule(output_layers(bench.network)[0])
-    features = torch.from_numpy(data.train.images).flatten(1)[:, : head.in_features].to(bench.runtime.device)
-    path = logistic_path(
-        features, bench.feeds["train"].labels, head.out_features, bench.job.recipe.balanced, (1, 0.1), 30
-    )
-    weight, bias = list(path)[-1]
-    head.load_state_dict({"weight": weight, "bias": bias.clamp(min=-100)})
-    return frozen.flops * frozen.images
 
 
 @torch.no_grad()

@@ -77,7 +77,7 @@ def training_flops(step: Step) -> int:
     total = step_flops(step) * sum(sizes) * method.recipe.epochs // sizes[0]
     if method.batchnorm_passes() and any(isinstance(m, _BatchNorm) for m in method.model.modules()):
         total += method.batchnorm_passes() * sum(sizes) * inference_flops(method.model, next(step.feed.in_order(2)))
-    return total + method.bench.flops_before
+    return total
 
 
 @torch.no_grad()

@@ -26,7 +26,7 @@ from ensemblab.training import provenance
 from ensemblab.training.checkpoint import Checkpoints
 from ensemblab.training.context import JobContext
 from ensemblab.training.device import Runtime, set_up
-from ensemblab.training.features import start_from_probe, with_features
+from ensemblab.training.features import with_features
 from ensemblab.training.flops import count_flops
 from ensemblab.training.loop import Trainer
 from ensemblab.training.method import Method, count_parameters
@@ -65,7 +65,6 @@ def _attempt(study: Study, job: Job, data_spec: DataSpec, make_method: Callable[
         with_features(study, job, data, runtime.device) if job.network.frozen else (data, None, None)
     )
     bench = JobContext(job, data, runtime, WeightStore(work), study.networks, teacher, test_curves)
-    bench.flops_before = start_from_probe(study, bench) if job.network.probe_head and not job.teacher else 0
     _announce(job, bench.runtime)
     trainer = Trainer(make_method(bench))
     checkpoints = Checkpoints(work, trainer)
