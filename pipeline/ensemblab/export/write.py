@@ -167,6 +167,7 @@ def _save_backbones(description: Description, study: Study, scratch: Path) -> No
         stated = part.preprocessing or description.preprocessing
         backbone = Backbone(part.job.network, stated.channels, stated.size, study.networks)
         WeightStore(scratch, {file: file}).put(file, backbone.network)
+        shutil.copymode(scratch / description.weights[0], scratch / file)  # safetensors lets only the owner read
         description.sha256[file] = file_digest(scratch / file)
 
 

@@ -57,6 +57,9 @@ class Display:
             self._bars.stop()
 
     def expect(self, tasks: Iterable[tuple[str, int]]) -> None:
+        """These may be unlike all that have run, so their speed is measured anew."""
+        self._seconds.clear()
+        self._timed.clear()
         for kind, epochs in tasks:
             self._left[kind] += epochs
             self._total += 1
