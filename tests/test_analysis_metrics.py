@@ -42,8 +42,9 @@ def test_balanced_accuracy_leaves_out_a_class_without_test_images():
     assert metrics.balanced_accuracy(PREDICTIONS) == pytest.approx(200 / 3)
 
 
-def test_mistakes_come_most_confident_first():
-    assert metrics.confident_mistakes(PREDICTIONS, 5).tolist() == [1, 3]
+def test_precision_is_of_the_answers_and_unknown_for_a_class_that_is_never_one():
+    found = metrics.Predictions(np.array([0, 0, 1, 2]), np.array([0, 1, 1, 1]), np.ones(4), 3)
+    assert metrics.precision(found) == pytest.approx([100, 100 / 3, np.nan], nan_ok=True)
 
 
 def test_disagreement_is_a_mean_over_pairs_of_members():

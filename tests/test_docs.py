@@ -82,7 +82,7 @@ def test_links_lead_to_files_and_headings_that_exist(path):
 
 
 def test_the_python_examples_run_and_their_recipes_match_plain_training():
-    program, made = "\n".join(examples("python.md")), {}
+    program, made = "\n".join(examples("python.md")[1:]), {}
     assert program.count("assert ") == 5
     torch.manual_seed(0)
     exec(program, made)
@@ -128,7 +128,9 @@ def test_a_printed_command_parses_and_a_printed_preset_makes_a_valid_study(argum
         assert given["trials"] in (None, params.tuning.trials)
 
 
-@pytest.mark.parametrize("name", ["parameters.md", "data.md", "tuning.md", "evaluation.md"])
+@pytest.mark.parametrize(
+    "name", ["parameters.md", "data.md", "tuning.md", "evaluation.md", "decisions.md", "methods.md"]
+)
 def test_the_yaml_examples_plan_in_the_default_study(name, tmp_path):
     assert examples(name, "yaml")
     for example in examples(name, "yaml"):
@@ -150,8 +152,9 @@ def test_the_readmes_commands_lead_from_photos_to_a_prediction(tmp_path, monkeyp
     invoke([*init, "--hours", "0.0001"])
     monkeypatch.chdir("my-study")
     study = Study.here()
-    build_report(study, train_all(study))
-    named = re.search(r"ensemblab export (\S+)", (study.reports / "index.html").read_text(encoding="utf-8"))[1]
-    invoke([named if word == "RUN" else word for word in export])
+    build_report(study, tune_and_train(study)[0])
+    assert shlex.join(["ensemblab", *export]) in (study.reports / "index.html").read_text(encoding="utf-8")
+    exec(examples("python.md")[0].replace("my-study", "."), {})
+    invoke(export)
     image.save("photo.jpg")
     assert re.fullmatch(r"path,label,probability\s+photo\.jpg,(teal|gold),[\d.]+\s+", invoke(predict))

@@ -99,9 +99,10 @@ def test_a_study_of_all_families_gets_every_table_and_figure_in_every_format(stu
     tables = "accuracy ste transfer time ste_time transfer_time parameters calibration diversity differences "
     tables += "differences_nll export balanced_accuracy recall.toy.cnn recall.toy.lenet summary abstaining"
     figures = "training ste_training transfer_training kl heads switch ste_activations maps.toy.cnn forest "
-    figures += "reliability confusion.toy mistakes.toy"
+    figures += "reliability confusion.toy"
     assert set(contents(study)) == {
         *("index.html", "runs.csv", "comparisons.csv", "tuning.csv", "summary.json", "looks.json"),
+        *("best.json", "predictions.csv", "labels.html"),
         *("curves/accuracy.csv", "curves/kl.csv", "curves/template.json"),
         *(f"tables/{name}.{kind}" for name in tables.split() for kind in ("md", "tex", "tabular.tex", "csv")),
         *(f"metrics/{arm.name}.json" for arm in analyse(*finished).arms),
@@ -145,7 +146,7 @@ def test_the_time_table_gives_the_overhead_over_sgd(study):
 
 def test_the_page_opens_with_the_planted_effects(study):
     opening = text(study, "index.html").split("<table")[0]
-    for claim in ("SWA beats SGD", "L²-SP loses to ordinary fine-tuning (L²)", "ensemblab export toy/cnn/swa/"):
+    for claim in ("SWA beats SGD", "L²-SP loses to ordinary fine-tuning (L²)", "toy/cnn/swa/"):
         assert claim in opening
 
 

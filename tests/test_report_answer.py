@@ -74,10 +74,9 @@ def test_an_ensemble_of_seeds_gets_a_verdict_with_its_cost_and_is_not_left_out_o
     assert (row.difference, row.verdict, row.epochs_ratio) == (pytest.approx(20), "better", 3)
     assert entries_of(findings.comparisons[1])[-1].text == "3× the epochs, 3× the cost to predict"
     [advice] = advise(findings)
-    assert advice.command == "ensemblab export toy/cnn/sgd/seed1 model"
-    assert advice.remarks == [
-        "Deep ensemble scored higher on validation images, 100.00% against 80.00%, but it predicts with 3 networks."
-    ]
+    assert advice.command == "ensemblab export best model"
+    assert "has 3 networks: Small CNN (SGD). Its test accuracy is 100.00%" in advice.text
+    assert advice.remarks[0].endswith("trained with SGD: 80.00%. To get it, export toy/cnn/sgd/seed1.")
 
 
 @pytest.mark.parametrize("epochs", [4, 8])
@@ -172,7 +171,7 @@ def test_balanced_accuracy_can_decide_the_verdicts_and_the_export(tmp_path):
     findings = uneven(tmp_path, score="balanced_accuracy")
     [advice] = advise(findings)
     assert headline(findings) == "SWA beats SGD."
-    assert (advice.command, advice.warning) == ("ensemblab export toy/cnn/swa/seed1 model", "")
+    assert ("toy/cnn/swa/seed1" in " ".join([advice.text, *advice.remarks]), advice.warning) == (True, "")
     assert findings.comparisons[0].difference.mean == pytest.approx(100 * (186 / 216 + 1) / 3)
     assert "Test / Balanced accuracy (%)" in as_markdown(summary_table(findings))
 
@@ -212,7 +211,7 @@ def test_the_advice_names_the_probe_unless_it_is_worse(tmp_path, probe_errors, s
         wrong = range(20) if job.arm == "plain" else range(20, 20 + probe_errors)
         answering(study, job.name, wrong_on(wrong), splits=("val", "test"))
     [advice] = advise(analyse(study, plan))
-    assert "toy/cnn/plain" in advice.command
+    assert "toy/cnn/plain" in " ".join([advice.text, *advice.remarks])
     assert ("costs far less to train, and its test score is 90.83%" in " ".join(advice.remarks)) == said
 
 

@@ -50,7 +50,7 @@ def test_the_first_screen_has_the_navigation_the_answer_and_the_export_command(p
     for shown in ("nav", ".headline", "pre >> nth=0", *[".difference >> nth=-1"] * (screen is LAPTOP)):
         expect(page.locator(shown)).to_be_in_viewport(ratio=1)
     expect(page.locator(".headline")).to_contain_text("L² + SWA beats ordinary fine-tuning")
-    expect(page.locator("pre").first).to_contain_text("ensemblab export photos/cnn/l2_swa/seed")
+    expect(page.locator("pre").first).to_contain_text("ensemblab export photos/best model-photos")
     expect(page.locator("#answer")).to_contain_text("digits/cnn/l2sp_teacher diverged in 1 of 3 seeds")
 
 

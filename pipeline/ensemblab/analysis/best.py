@@ -53,18 +53,19 @@ class Selector:
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self._known, self._select = plan, dict[str, Candidate | None](), cache(_select)
+        # In the order of the report's tables, which settles exact ties.
+        models, rows = list(dict.fromkeys(whole_model(job.model) for job in plan.jobs)), list(plan.infos)
+        jobs = [job for job in plan.jobs if job.seed in plan.seeds and plan.info(job).compared]
+        jobs.sort(key=lambda job: (models.index(whole_model(job.model)), rows.index(plan.info(job).id)))
+        self._order = {job.name: index for index, job in enumerate(jobs)}
 
     def best(self, runs: Iterable[Run]) -> dict[str, Best]:
         """For each data set that has a finished run with validation images. An arm that ever diverged has no part."""
         found: dict[str, list[Candidate]] = {}
-        jobs = (
-            (run, run.record.job) for run in sorted(runs, key=lambda run: (run.record.job.seed, run.record.job.name))
+        runs = sorted(
+            (run for run in runs if run.record.job.name in self._order),
+            key=lambda run: self._order[run.record.job.name],
         )
-        runs = [
-            run
-            for run, job in jobs
-            if not job.trial_name and job.seed in self.plan.seeds and self.plan.info(job).compared
-        ]
         lost = {_arm(run) for run in runs if run.record.divergence}
         for run in (run for run in runs if _arm(run) not in lost):
             if run.record.uid not in self._known:

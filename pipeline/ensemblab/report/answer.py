@@ -86,7 +86,8 @@ def advise(findings: Findings) -> Iterator[Advice]:
             text = (
                 f"{single}, is the best model on {images}. "
                 + "Others tie with it, and it has the lowest NLL. " * choice.tied
-                + ("Over all folds, its seed's" if choice.result.folds else "This run's")
+                + f"Its run is {choice.run}, and "
+                + ("over all folds that seed's" if choice.result.folds else "its")
                 + f" test {SCORES[score]} is {found[score]:.2f}%."
             )
         else:
