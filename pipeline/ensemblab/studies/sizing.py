@@ -29,7 +29,8 @@ PHOTO = 64  # pixels. Smaller images also get a network that trains from scratch
 PIXELS = (96, 112, 128, 160, 192, 224)
 START_UPS = 7  # the stages, MLflow and the report take about as long as so many imports of torch and timm
 DECODING = 0.004  # seconds to prepare a photo
-FINE_TUNING_SHARE, EPOCHS = 0.55, (3, 30)  # of the hours, for the first fine-tunings; and their fewest and most epochs
+FINE_TUNING_SHARE, EPOCHS = 0.6, (2, 30)  # of the hours, for the first fine-tunings; and their fewest and most epochs
+ENOUGH = 3  # epochs, for two fine-tunings to be worth more than one
 UNEVEN = "The classes are uneven, so training draws them equally often, and the score is balanced accuracy."
 
 
@@ -117,10 +118,13 @@ class Sizing:
         return max((size for size in PIXELS if size <= max(self.data.side, 160) and fits(size)), default=PIXELS[0])
 
     def epochs(self, speed: Speed) -> int:
-        """For each of two fine-tunings side by side. With the fewest, the hours may buy only one."""
-        epoch = self.share(speed.train * self.counts.train + speed.predict * self.counts.val, TOGETHER)
-        left = FINE_TUNING_SHARE - self.share(speed.predict * self.counts.other, TOGETHER)
-        return min(max(int(left / epoch), EPOCHS[0]), EPOCHS[1])
+        """For each of two fine-tunings side by side or, if those would be too short, for one with all the workers."""
+        epoch, scoring = (
+            speed.train * self.counts.train + speed.predict * self.counts.val,
+            speed.predict * self.counts.other,
+        )
+        pair, alone = (int((FINE_TUNING_SHARE / self.share(1, jobs) - scoring) / epoch) for jobs in (TOGETHER, 1))
+        return min(max(pair if pair >= ENOUGH else min(alone, ENOUGH + 1), EPOCHS[0]), EPOCHS[1])
 
     def models(self, pixels: int) -> dict[str, tuple[dict[str, Any], Speed]]:
         found, flop = {}, _product_seconds(self.gpu)
