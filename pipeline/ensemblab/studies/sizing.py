@@ -117,14 +117,15 @@ class Sizing:
 
         return max((size for size in PIXELS if size <= max(self.data.side, 160) and fits(size)), default=PIXELS[0])
 
+    def fitting(self, speed: Speed, jobs: int) -> int:
+        """The epochs that fine-tuning's share of the hours gives each of so many jobs side by side."""
+        seconds = FINE_TUNING_SHARE / self.share(1, jobs) - speed.predict * self.counts.other
+        return int(seconds / (speed.train * self.counts.train + speed.predict * self.counts.val))
+
     def epochs(self, speed: Speed) -> int:
-        """For each of two fine-tunings side by side or, if those would be too short, for one with all the workers."""
-        epoch, scoring = (
-            speed.train * self.counts.train + speed.predict * self.counts.val,
-            speed.predict * self.counts.other,
-        )
-        pair, alone = (int((FINE_TUNING_SHARE / self.share(1, jobs) - scoring) / epoch) for jobs in (TOGETHER, 1))
-        return min(max(pair if pair >= ENOUGH else min(alone, ENOUGH + 1), EPOCHS[0]), EPOCHS[1])
+        """For two fine-tunings side by side or, if those would be too short, for one with all the workers."""
+        pair, alone = self.fitting(speed, TOGETHER), min(self.fitting(speed, 1), ENOUGH + 1)
+        return min(max(pair if pair >= ENOUGH else alone, EPOCHS[0]), EPOCHS[1])
 
     def models(self, pixels: int) -> dict[str, tuple[dict[str, Any], Speed]]:
         found, flop = {}, _product_seconds(self.gpu)
