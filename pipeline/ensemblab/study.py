@@ -7,7 +7,7 @@ from pathlib import Path
 from ensemblab.errors import UserError
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class Study:
     """`root` holds the stages' inputs and outputs. `home` holds what must outlive them.
 
@@ -16,6 +16,20 @@ class Study:
 
     root: Path
     home: Path
+
+    def __post_init__(self) -> None:
+        self.params = self.root / "params.yaml"
+        self.pin = self.root / "ensemblab.lock"
+        self.methods = self.root / "methods"
+        self.networks = self.root / "networks"
+        self.plan = self.root / "plan"
+        self.choices = self.plan / "chosen.json"
+        self.trained = self.root / "trained"
+        self.evaluation = self.root / "evaluation"
+        self.reports = self.root / "reports"
+        # Stored runs, checkpoints, locks and logs. DVC never deletes or caches these.
+        self.state = self.home / ".ensemblab"
+        self.upgrade_journal = self.state / "upgrade.json"  # it is there for as long as an upgrade is under way
 
     @classmethod
     def at(cls, folder: Path) -> "Study":
@@ -31,55 +45,9 @@ class Study:
         raise UserError(f"No params.yaml in {start} or above it. Go to a study, or make one: ensemblab init DIR")
 
     @property
-    def params(self) -> Path:
-        return self.root / "params.yaml"
-
-    @property
-    def plan(self) -> Path:
-        return self.root / "plan"
-
-    @property
-    def trained(self) -> Path:
-        return self.root / "trained"
-
-    @property
-    def choices(self) -> Path:
-        return self.plan / "chosen.json"
-
-    @property
-    def networks(self) -> Path:
-        return self.root / "networks"
-
-    @property
-    def methods(self) -> Path:
-        return self.root / "methods"
-
-    @property
-    def pin(self) -> Path:
-        return self.root / "ensemblab.lock"
-
-    @property
     def is_checkout(self) -> bool:
         """ensemblab's own repository is a study too."""
         return (self.root / "pipeline" / "ensemblab" / "stages").is_dir()
-
-    @property
-    def upgrade_journal(self) -> Path:
-        """It is there for as long as an upgrade is under way."""
-        return self.state / "upgrade.json"
-
-    @property
-    def evaluation(self) -> Path:
-        return self.root / "evaluation"
-
-    @property
-    def reports(self) -> Path:
-        return self.root / "reports"
-
-    @property
-    def state(self) -> Path:
-        """Stored runs, checkpoints, locks and logs. DVC never deletes or caches these."""
-        return self.home / ".ensemblab"
 
     def data_spec(self, dataset: str) -> Path:
         return self.plan / "data" / f"{dataset}.json"
