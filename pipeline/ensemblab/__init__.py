@@ -4,28 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 __version__ = "0.3.0"
-__all__ = [
-    "Method",
-    "STELinear",
-    "SplitHeads",
-    "build_model",
-    "fold",
-    "ine_loss",
-    "load_export",
-    "load_study",
-    "split_classifier",
-    "use_ste",
-]
 
 if TYPE_CHECKING:
-    from ensemblab.export.predictor import load_export
-    from ensemblab.methods.objectives import ine_loss
-    from ensemblab.models.build import build_model
-    from ensemblab.models.heads import SplitHeads
-    from ensemblab.models.ste import STELinear
-    from ensemblab.models.surgery import fold, split_classifier, use_ste
-    from ensemblab.report.frames import load_study
-    from ensemblab.training.method import Method
+    from ensemblab.export.predictor import load_export as load_export
+    from ensemblab.methods.objectives import ine_loss as ine_loss
+    from ensemblab.models.build import build_model as build_model
+    from ensemblab.models.heads import SplitHeads as SplitHeads
+    from ensemblab.models.ste import STELinear as STELinear
+    from ensemblab.models.surgery import fold as fold
+    from ensemblab.models.surgery import split_classifier as split_classifier
+    from ensemblab.models.surgery import use_ste as use_ste
+    from ensemblab.report.frames import load_study as load_study
+    from ensemblab.training.method import Method as Method
 
 _HOMES = {
     "Method": "training.method",
@@ -39,6 +29,7 @@ _HOMES = {
     "split_classifier": "models.surgery",
     "use_ste": "models.surgery",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> object:
