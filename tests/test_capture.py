@@ -14,7 +14,7 @@ from ensemblab.config.methods import METHODS
 from ensemblab.methods.sgd import Sgd
 from ensemblab.training.checkpoint import Checkpoints
 from ensemblab.training.device import Runtime
-from ensemblab.training.graphs import capture_cuda_graphs
+from ensemblab.training.executor import capture_cuda_graphs
 from jobs import changed, job_of, trainer_of
 from tape import Tapes
 

@@ -16,7 +16,7 @@ from ensemblab.config.methods import METHODS
 from ensemblab.errors import UserError, plain_errors
 from ensemblab.methods.batch_ensemble import EveryMember
 from ensemblab.runs.folder import read_run
-from ensemblab.threads import wait_politely
+from ensemblab.schedule.placement import wait_politely
 from ensemblab.training import device, optimizer
 from ensemblab.training.checkpoint import Checkpoints
 from ensemblab.training.context import evaluation_batch

@@ -13,9 +13,8 @@ from ensemblab.methods.sgd import Sgd
 from ensemblab.report import build
 from ensemblab.report.answer import headline
 from ensemblab.report.notes import caveats
-from ensemblab.runs.divergence import warn_of_divergence
 from ensemblab.runs.folder import read_run
-from ensemblab.runs.planned import read_planned
+from ensemblab.runs.planned import read_planned, warn_of_divergence
 from jobs import job_of, train
 from synthetic import diverge, finished_study, params
 

@@ -18,7 +18,7 @@ from ensemblab.errors import UserError
 from ensemblab.export.predictor import write_predictions
 from ensemblab.export.write import export_run
 from ensemblab.migrate.defaults import migrated_params
-from ensemblab.migrate.misread import misreading
+from ensemblab.migrate.upgrade import misreading
 from ensemblab.plan.load import parse_params
 from ensemblab.plan.planner import make_plan
 from ensemblab.runs.folder import read_run

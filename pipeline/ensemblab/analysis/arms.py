@@ -1,12 +1,14 @@
 """Results gathered over seeds. An arm is a method or a variant of one, in a setting: a data set and a model."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from statistics import fmean, stdev
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from ensemblab.analysis.folds import join_folds
-from ensemblab.analysis.results import Result, arm_key
+import numpy as np
+
+from ensemblab.analysis.metrics import Predictions
+from ensemblab.analysis.results import Result, arm_key, scores_of
 from ensemblab.config.folds import whole_model
 from ensemblab.config.methods import MethodInfo
 from ensemblab.config.specs import Job, Plan
@@ -131,3 +133,42 @@ def _label(plan: Plan, info: MethodInfo, variant: str, job: Job) -> str:
     label = f"{info.label}, {plan.labels[f'variant/{info.family}/{variant}']}" if variant else info.label
     extended = job.settings.get("head_init") == "teacher" and "head_init: teacher" not in label
     return label + " [head_init: teacher]" * extended
+
+
+def join_folds(results: Sequence[Result], count: int | None) -> list[Result]:
+    """Under cross-validation: for each arm and seed, one result in which every image is tested once.
+
+    `results` are in the folds' order. A seed that lacks a fold gives none.
+    """
+    alike = grouped(results, lambda result: (result.dataset, whole_model(result.model), result.arm, result.seed))
+    return [_joined(folds) for folds in alike.values() if len(folds) == count] if count else list(results)
+
+
+def _joined(folds: list[Result]) -> Result:
+    """Test scores are of all images together. The rest are means over the folds."""
+    first, model = folds[0], whole_model(folds[0].model)
+    per_image = ("labels", "predicted", "confidence", "nll", "brier")
+    arrays = {name: np.concatenate([getattr(fold.predictions, name) for fold in folds]) for name in per_image}
+    sizes = [len(fold.predictions.labels) for fold in folds]
+    values: dict[str, Any] = {}
+    for column in fields(Result):
+        each = [getattr(fold, column.name) for fold in folds]
+        if column.type in (float, float | None):
+            weights = None if column.name.startswith(("val_", "seconds")) else sizes
+            values[column.name] = None if None in each else fmean(each, weights)
+        elif column.type in (int, int | None) and None not in each:
+            values[column.name] = round(fmean(each))
+    values |= scores_of(Predictions(**arrays, classes=first.predictions.classes))
+    for name in dict.fromkeys(name for fold in folds for name in fold.scores):
+        known = [(fold.scores[name], size) for fold, size in zip(folds, sizes, strict=True) if name in fold.scores]
+        values.setdefault("scores", {})[name] = fmean(*zip(*known, strict=True))
+    # The data set's own images are each in one fold. Those of any other were shown to every fold.
+    values["by_image"] = {
+        score: {
+            name: np.concatenate(each) if name == first.dataset else np.average(each, axis=0, weights=sizes)
+            for name, each in ((name, [fold.by_image[score][name] for fold in folds]) for name in parts)
+        }
+        for score, parts in first.by_image.items()
+    }
+    name, runs = first.run.replace(f"/{first.model}/", f"/{model}/"), tuple(run for fold in folds for run in fold.runs)
+    return replace(first, **values, model=model, run=name, runs=runs, folds=tuple(folds))

@@ -10,7 +10,7 @@ import typer
 from ensemblab.cli import deploy, doctor, parallel, studies, tracking
 from ensemblab.cli.own_code import defer_to_study, version
 from ensemblab.errors import TRACEBACK, plain_errors
-from ensemblab.threads import wait_politely
+from ensemblab.schedule.placement import wait_politely
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(studies.init)

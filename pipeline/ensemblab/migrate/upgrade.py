@@ -3,9 +3,11 @@
 import json
 import shutil
 from collections import Counter
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass
+from io import StringIO
 
+import numpy as np
 from ruamel.yaml import YAML
 
 from ensemblab import __version__
@@ -14,11 +16,10 @@ from ensemblab.config import format1
 from ensemblab.config.keys import same_settings
 from ensemblab.config.pin import read_pin
 from ensemblab.config.plan import write_if_changed, write_plan
-from ensemblab.config.specs import Job, Plan
+from ensemblab.config.specs import DataSpec, Job, Plan
 from ensemblab.data.store import read_info
 from ensemblab.errors import UserError
 from ensemblab.migrate.defaults import migrated_params, predates_0_3
-from ensemblab.migrate.misread import misreading
 from ensemblab.migrate.splits import KeptSplits, kept_splits
 from ensemblab.plan.load import parse_params
 from ensemblab.plan.planner import make_plan
@@ -27,6 +28,8 @@ from ensemblab.runs.record import Record
 from ensemblab.runs.store import Store, known_code, run_key
 from ensemblab.schedule.policy import Policy
 from ensemblab.schedule.status import current_data
+from ensemblab.sources.listing import some
+from ensemblab.sources.own import list_own
 from ensemblab.studies.scaffold import install_files, managed_files, text_digest
 from ensemblab.study import Study
 
@@ -186,6 +189,21 @@ def _job_stages(study: Study, least_files: int = 0) -> dict[str, str]:
     return {
         name: "/".join(path[1:]) for name, path in paths.items() if path[0] in ("runs", "tuning") and len(path) == 5
     }
+
+
+def misreading(study: Study, spec: DataSpec) -> str | None:
+    """What a version before 0.3 read wrongly in this prepared data, if anything. Only such data is prepared again.
+
+    Only the source tells, so data whose source is not at hand is kept.
+    """
+    with suppress(UserError, OSError), redirect_stderr(StringIO()):
+        info, path = read_info(study.data(spec.name)), study.root / str(spec.path)
+        listing = list_own(path, spec.size, spec.fit, spec.intensity, spec.evaluation_only)
+        if gone := [repr(name) for name in info.classes if name not in listing.classes]:
+            return f"its labels were misread: {some(gone, 3)} should not have been a class"
+        if not info.intensity and listing.calibrate(np.flatnonzero(spec.evaluation_only | (listing.splits == "train"))):
+            return "its images of over 8 bits were stored with nearly no contrast"
+    return None
 
 
 def _why_stale(policy: Policy, job: Job) -> str:

@@ -11,7 +11,7 @@ from ensemblab.analysis.verdicts import LEVEL
 from ensemblab.config.folds import whole_model
 from ensemblab.data.about import About
 from ensemblab.report.wording import counted, joined, spoken
-from ensemblab.runs.divergence import account
+from ensemblab.runs.planned import account
 
 BEYOND = " A better value may lie beyond. Raise tuning.trials, or widen the range if tuning.ranges has one."
 

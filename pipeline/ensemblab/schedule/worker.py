@@ -18,8 +18,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from ensemblab.errors import plain_errors
-from ensemblab.schedule.placement import Placement
-from ensemblab.threads import wait_politely
+from ensemblab.schedule.placement import Placement, wait_politely
 
 GRACE_SECONDS = 30
 SOURCE = Path(__file__).resolve().parents[2]

@@ -2,7 +2,7 @@
 
 from ensemblab.config.plan import read_plan
 from ensemblab.report.build import build_report
-from ensemblab.runs.divergence import warn_of_divergence
+from ensemblab.runs.planned import warn_of_divergence
 from ensemblab.stages.parent import stage
 from ensemblab.tracking.follower import following, sync_quietly
 

@@ -12,8 +12,8 @@ from filelock import FileLock, Timeout
 
 from ensemblab.config.plan import read_plan
 from ensemblab.errors import UserError, warn
-from ensemblab.runs.divergence import account
 from ensemblab.runs.folder import read_run
+from ensemblab.runs.planned import account
 from ensemblab.runs.points import RankedPoint, write_points
 from ensemblab.schedule.placement import Resources
 from ensemblab.schedule.policy import Policy

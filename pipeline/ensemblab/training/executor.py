@@ -1,13 +1,14 @@
 """Run a job's steps compiled, or replayed from CUDA graphs, for as long as they agree with eager ones."""
 
+import gc
 import time
+import warnings
 from collections.abc import Callable
 
 import torch
 from torch import nn
 
 from ensemblab.training.flops import step_flops
-from ensemblab.training.graphs import Replays, capture_cuda_graphs
 from ensemblab.training.snapshot import Effect, Snapshot, effect
 from ensemblab.training.step import Step
 
@@ -19,6 +20,7 @@ COMPILE_UP_TO_LAYERS = 60
 ROUNDING = {"loss": 0.1, "gradient": 0.5}
 # A graph runs the eager step's kernels, and differs only where they add in no fixed order.
 REORDERING = 1e-3
+Replays = dict[int, Callable[[], None]]  # by batch size
 
 
 class Executor:
@@ -98,6 +100,40 @@ class Executor:
             return None
         scatter = effect(self.step, index).errors(expected)  # between two eager steps
         return _beyond(errors, {kind: REORDERING + 4 * scatter[kind] for kind in errors})
+
+
+def capture_cuda_graphs(step: Step) -> Replays:
+    """These are the only calls of training that a CPU cannot make.
+
+    The caller undoes what the warm-up trains. The graphs never run at once, so they share one memory pool.
+    """
+    gc.collect()  # freeing one graph while another is being captured is an error
+    graphs = {size: torch.cuda.CUDAGraph() for size in sorted(set(step.feed.sizes), reverse=True)}
+    stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+    noise = torch.cuda.default_generators[step.runtime.device.index or 0]
+    spare = noise.clone_state()
+    torch.cuda.synchronize()
+    try:
+        with torch.cuda.stream(stream), warnings.catch_warnings(action="ignore"):  # the debug mode is "a prototype"
+            # In the first round cuDNN, cuBLAS and the compiler make their choices. The second finds a step that waits
+            # for the device, which would fail halfway through its capture.
+            for mode in ("default", "error"):
+                torch.cuda.set_sync_debug_mode(mode)
+                for size in graphs:
+                    step.cursor.zero_()
+                    step(size)
+            torch.cuda.set_sync_debug_mode("default")
+            for size, graph in graphs.items():
+                step.cursor.zero_()
+                with torch.cuda.graph(graph, pool, stream):
+                    step(size)
+    except RuntimeError:
+        noise.graphsafe_set_state(spare)  # a failed capture can leave the generator unfit for eager steps
+        raise
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.synchronize()
+    return {size: graph.replay for size, graph in graphs.items()}
 
 
 def _fault(check: Callable[[], str | None], failure: str) -> str | None:

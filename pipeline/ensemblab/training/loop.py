@@ -9,8 +9,7 @@ from torch import Tensor
 
 from ensemblab.errors import Diverged
 from ensemblab.runs.record import Row
-from ensemblab.training.executor import Executor
-from ensemblab.training.graphs import Replays
+from ensemblab.training.executor import Executor, Replays
 from ensemblab.training.method import Method
 from ensemblab.training.optimizer import LossScale, Optimizer
 from ensemblab.training.randomness import generator, reseed
