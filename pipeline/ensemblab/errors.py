@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 TRACEBACK = "ENSEMBLAB_TRACEBACK"
 DISK_FULL = "The disk is full. Free some space and run the same command again; the last checkpoint is kept."
@@ -28,6 +29,10 @@ class Diverged(UserError):
     def __init__(self, message: str, step: int = 0, epoch: int = 0) -> None:
         super().__init__(message)
         self.step, self.epoch = step, epoch
+
+
+def damaged(path: Path) -> UserError:
+    return UserError(f"{path} is missing, cut short or damaged. Run `dvc repro` to get it back, or `dvc pull --force`.")
 
 
 def warn(message: str) -> None:

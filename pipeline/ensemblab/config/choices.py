@@ -45,12 +45,6 @@ def read_choices(plan: Plan, study: Study) -> dict[str, Tuned]:
     return {arm: choice for arm, choice in choices.items() if len(choice.points) == len(choice.trials)}
 
 
-def write_choices(study: Study, choices: dict[str, Tuned]) -> None:
-    scratch = study.choices.with_suffix(".part")
-    scratch.write_bytes(CHOICES.dump_json(dict(sorted(choices.items())), indent=1) + b"\n")
-    scratch.replace(study.choices)
-
-
 def with_values(job: Job, values: Point) -> Job:
     recipe = {name: value for name, value in values.items() if name in Recipe.model_fields}
     settings = job.settings | {name: value for name, value in values.items() if name not in recipe}

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from ensemblab.config.choices import read_choices, with_choices
+from ensemblab.config.choices import CHOICES, Tuned, read_choices, with_choices
 from ensemblab.config.keys import digest, key
 from ensemblab.config.methods import PHASES
 from ensemblab.config.specs import Job, Plan
@@ -25,6 +25,10 @@ def write_plan(plan: Plan, study: Study) -> None:
     write_if_changed(study.plan / "plan.json", f"{plan.model_dump_json()}\n".encode())
     write_only(study.plan / "data", {f"{data.name}.json": data.model_dump_json(indent=1) for data in plan.datasets})
     write_only(study.plan / "phases", {f"{phase}.json": json.dumps(jobs, indent=1) for phase, jobs in phases.items()})
+
+
+def write_choices(study: Study, choices: dict[str, Tuned]) -> None:
+    write_if_changed(study.choices, CHOICES.dump_json(dict(sorted(choices.items())), indent=1) + b"\n")
 
 
 def write_only(folder: Path, files: Mapping[str, str]) -> None:

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from ensemblab.config.pixels import Fit, Window
 from ensemblab.data.preprocessing import Preprocessing
-from ensemblab.errors import UserError
+from ensemblab.errors import UserError, damaged
 
 SPLITS = ("train", "val", "test")
 HELD_OUT = "unfamiliar"  # stored beside the splits: the test images of the classes that training never sees
@@ -97,9 +97,9 @@ def read_data(folder: Path) -> Data:
     for name in SPLITS:
         split, count = getattr(data, name), data.info.counts[name]
         if split.images.shape != (count, *data.info.shape):
-            raise _damaged(array_file(folder, name, "images"))
+            raise damaged(array_file(folder, name, "images"))
         if split.labels.shape != (count,):
-            raise _damaged(array_file(folder, name, "labels"))
+            raise damaged(array_file(folder, name, "labels"))
     return data
 
 
@@ -109,11 +109,7 @@ def whole(path: Path) -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, EOFError, ValueError, LookupError, TypeError) as error:
-        raise _damaged(path) from error
-
-
-def _damaged(path: Path) -> UserError:
-    return UserError(f"{path} is missing, cut short or damaged. Run `dvc repro` to get it back, or `dvc pull --force`.")
+        raise damaged(path) from error
 
 
 def create_split(folder: Path, split: str, labels: NDArray[np.int64], shape: tuple[int, int, int]) -> NDArray[np.uint8]:

@@ -1,8 +1,8 @@
 """Evaluate each result on the test sets that it has no predictions for."""
 
 import asyncio
-from collections import defaultdict
 
+from ensemblab.analysis.arms import grouped
 from ensemblab.analysis.results import collect_results
 from ensemblab.config.folds import fold_of
 from ensemblab.config.source import SourceTree
@@ -38,9 +38,8 @@ def due_evaluations(study: Study, plan: Plan) -> list[Evaluation]:
 
 def evaluate(study: Study, plan: Plan, asked: Resources) -> None:
     """Each file is kept as soon as it is made."""
-    groups, due = defaultdict[tuple[str, int | None], list[Evaluation]](list), due_evaluations(study, plan)
-    for each in due:
-        groups[each.members[0].job.dataset, fold_of(each.members[0].job.model)].append(each)
+    due = due_evaluations(study, plan)
+    groups = grouped(due, lambda each: (each.members[0].job.dataset, fold_of(each.members[0].job.model)))
     batches = [group[at : at + TOGETHER] for group in groups.values() for at in range(0, len(group), TOGETHER)]
     tasks = [
         Task(

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from ensemblab.errors import UserError
+from ensemblab.errors import UserError, damaged
 from ensemblab.runs.files import atomic, file_digest
 from ensemblab.runs.record import FORMAT, Outcome, Record, Row
 
@@ -48,12 +48,12 @@ class Run:
             lines = csv.DictReader(text.splitlines())
             rows = [{key: float(value) for key, value in line.items() if value} for line in lines]
         except (FileNotFoundError, ValueError, TypeError, csv.Error) as error:
-            raise _damaged(path) from error
+            raise damaged(path) from error
         expected = [
             epoch for epoch in epochs if not ended or (ended.run == self.record.job.name and epoch < ended.epoch)
         ]
         if [row.get("epoch") for row in rows] != expected or not text.endswith("\n"):
-            raise _damaged(path)
+            raise damaged(path)
         return rows
 
     def array(self, name: str) -> NDArray[Any] | None:
@@ -61,11 +61,7 @@ class Run:
             with safe_open(self.folder / "logits.safetensors", "numpy") as file:
                 return np.asarray(file.get_tensor(name)) if name in file.keys() else None  # noqa: SIM118
         except (FileNotFoundError, SafetensorError) as error:
-            raise _damaged(self.folder / "logits.safetensors") from error
-
-
-def _damaged(path: Path) -> UserError:
-    return UserError(f"{path} is missing, cut short or damaged. Run `dvc repro` to get it back, or `dvc pull --force`.")
+            raise damaged(self.folder / "logits.safetensors") from error
 
 
 def weights_file(folder: Path, name: str) -> Path:
@@ -109,7 +105,7 @@ def read_run(folder: Path) -> Run:
             raise UserError(f"{folder} has format {version}, from a later ensemblab. Upgrade to read it.")
         record = Record.model_validate_json(path.read_bytes())
     except (ValueError, KeyError, TypeError) as error:
-        raise _damaged(path) from error
+        raise damaged(path) from error
     if record.outcome is None:
         raise UserError(f"{folder} holds no finished run. Run `dvc repro`.")
     return Run(folder, record, record.outcome)

@@ -4,9 +4,9 @@ import shutil
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
-from ensemblab.config.choices import read_choices, write_choices
+from ensemblab.config.choices import read_choices
 from ensemblab.config.keys import key
-from ensemblab.config.plan import read_written_plan, write_if_changed, write_only
+from ensemblab.config.plan import read_written_plan, write_choices, write_if_changed, write_only
 from ensemblab.config.specs import Job
 from ensemblab.data.store import read_data
 from ensemblab.runs.store import run_key

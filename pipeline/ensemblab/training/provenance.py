@@ -2,13 +2,14 @@
 
 import os
 import platform
-import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from ensemblab import __version__
+from ensemblab.commands import Git
 from ensemblab.config.numerics import source_digest
 from ensemblab.config.specs import Job
 from ensemblab.data.store import DataInfo
@@ -29,9 +30,8 @@ def inputs(study: Study, job: Job, data: DataInfo) -> Inputs:
     teachers = [read_run(study.run(name)) for name in job.taught_by]
     for run in teachers:
         for name in [job.teacher.weights] if job.teacher else run.outcome.networks:
-            if not (path := weights_file(run.folder, name)).is_file() or file_digest(path) != run.outcome.weights.get(
-                name
-            ):
+            path = weights_file(run.folder, name)
+            if not path.is_file() or file_digest(path) != run.outcome.weights.get(name):
                 raise UserError(f"{job.name}: its teacher's weights, {path}, are missing or changed. Run `dvc repro`.")
     return Inputs(data=data.fingerprint, teacher=teachers_digest(job, teachers), code=source_digest())
 
@@ -49,8 +49,6 @@ def environment(study: Study, runtime: Runtime, begun_in: UsedPrecision) -> Envi
 
 
 def _git_commit(folder: Path) -> str | None:
-    try:
-        done = subprocess.run(["git", "rev-parse", "HEAD"], cwd=folder, capture_output=True, text=True, check=True)
-    except (OSError, subprocess.CalledProcessError):
-        return None
-    return done.stdout.strip()
+    with suppress(OSError, UserError):
+        return Git(folder, {})("rev-parse", "HEAD")
+    return None
