@@ -94,7 +94,7 @@ def main() -> None:
             for name in names:
                 logits = [(each.run(name) / "logits.safetensors").read_bytes() for each in (reference, study)]
                 run = read_run(study.run(name))
-                points = store.client.get_metric_history(store.find(run.record.uid).info.run_id, "train_loss")
+                points = store.client.get_metric_history(store.runs().get(run.record.uid).info.run_id, "train_loss")
                 same[name] = logits[0] == logits[1] and len(points) == len(run.history())
             outcomes += [all(same.values())] * len(hit)
             print(f"{len(hit)} kills over {len(set(hit))} jobs; {sum(same.values())} of {len(names)} runs identical")

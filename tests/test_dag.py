@@ -67,7 +67,7 @@ def study(original, tmp_path):
 def curves(study):
     """The epochs that MLflow has for each of the study's runs."""
     store = open_store(study)
-    found = {name: store.find(read_run(study.run(name)).record.uid) for name in (TEACHER, STUDENT)}
+    found = {name: store.runs().get(read_run(study.run(name)).record.uid) for name in (TEACHER, STUDENT)}
     assert {run.info.status for run in found.values()} == {"FINISHED"}
     history = store.client.get_metric_history
     return {name: [point.step for point in history(run.info.run_id, "seconds")] for name, run in found.items()}

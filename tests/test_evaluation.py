@@ -240,7 +240,7 @@ def test_every_score_reaches_mlflow(field, study):
         path.unlink()
     sync(study, store := open_store(with_store(study)))
     row = rows(study).loc[SNAPSHOT].dropna()
-    logged = store.find(row.uid).data.metrics
+    logged = store.runs().get(row.uid).data.metrics
     expected = {metric_name(name): value for name, value in row.items() if name not in TEXT}
     assert {"shift_accuracy", "ood_auroc.noise", "latency_ms", "test_aurc"} < set(expected)
     assert {name: logged[name] for name in expected} == pytest.approx(expected)

@@ -180,7 +180,7 @@ def test_mlflow_has_each_methods_curves(jobs):
     for arm in ARMS:
         run = jobs["cnn", arm][2]
         for key in ("train_loss", "heldout_nll", own.get(arm, "heldout_accuracy")):
-            curve = store.client.get_metric_history(store.find(run.record.uid).info.run_id, key)
+            curve = store.client.get_metric_history(store.runs().get(run.record.uid).info.run_id, key)
             assert curve, (arm, key)
             assert {p.step: p.value for p in curve} == {row["epoch"]: row[key] for row in run.history() if key in row}
 

@@ -37,7 +37,7 @@ def curve(store, run, key):
 
 def assert_mirrored(store, folder):
     stored = read_run(folder)
-    run, history = store.find(stored.record.uid), stored.history()
+    run, history = store.runs().get(stored.record.uid), stored.history()
     assert (run.info.status, run.info.run_name) == ("FINISHED", stored.record.job.name)
     for key in {key for row in history for key in row} - {"epoch"}:
         assert curve(store, run, curve_name(key)) == [(row["epoch"], row[key]) for row in history if key in row], key
@@ -65,7 +65,8 @@ def test_sync_logs_every_run_curve_and_number_and_a_second_writes_nothing(tmp_pa
         rows = list(csv.DictReader(file))
     assert "ine_plus_plus" in [row["method"] for row in rows]
     for row in rows:
-        data, numbers = store.find(row["uid"]).data, {key: float(row[key]) for key in row.keys() - TEXT if row[key]}
+        data = store.runs()[row["uid"]].data
+        numbers = {key: float(row[key]) for key in row.keys() - TEXT if row[key]}
         assert {key: data.metrics[metric_name(key)] for key in numbers} == numbers
         assert (data.metrics["test_accuracy"], data.metrics["total_epochs"]) == (numbers["accuracy"], numbers["epochs"])
         assert data.tags["arm"] == row["arm"]

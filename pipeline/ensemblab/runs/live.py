@@ -5,7 +5,7 @@ lives, so a reader can tell a running job from one that was killed.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -41,12 +41,7 @@ def read_live(path: Path) -> Progress:
 def unowned(path: Path) -> Iterator[bool]:
     """Whether the owner of `path` has ended. If so, no other can take the file up inside this block."""
     lock = owner_lock(path)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        yield False
-    else:
-        try:
-            yield True
-        finally:
-            lock.release()
+    with ExitStack() as held:
+        with suppress(Timeout):
+            held.enter_context(lock.acquire(timeout=0))
+        yield lock.is_locked

@@ -84,17 +84,14 @@ def planned_test_sets(study: Study, plan: Plan) -> dict[str, list[TestSet]]:
         ]
     used = {test_set.dataset for found in test_sets.values() for test_set in found if test_set.kind == "shifted"}
     for name in (name for name in asked.shifted if name not in used):
-        nearest = max((other for other in trained if other != name), key=lambda other: _shared(infos, name, other))
+        shared = {other: len({*infos[name].classes} & {*infos[other].classes}) for other in trained if other != name}
+        nearest = max(shared, key=shared.__getitem__)
         strange = [f"`{label}`" for label in infos[name].classes if label not in infos[nearest].classes]
         raise UserError(
             f"evaluate.shifted: {name} has classes that {nearest} lacks: {', '.join(strange[:10])}. They are "
             f"matched by name, such as `{infos[nearest].classes[0]}`. Rename them, or list {name} under evaluate.ood."
         )
     return test_sets
-
-
-def _shared(infos: Mapping[str, Any], one: str, other: str) -> int:
-    return len({*infos[one].classes} & {*infos[other].classes})
 
 
 def write_predictions(path: Path, key: str, predictions: StoredPredictions) -> None:

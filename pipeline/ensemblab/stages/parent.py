@@ -25,13 +25,9 @@ def stage() -> Iterator[Study]:
         yield study
 
 
-def dvc_process() -> psutil.Process:
-    return psutil.Process(_below_dvc().ppid())
-
-
 def runs_every_stage(study: Study) -> bool:
     """Whether this is a stage of `dvc repro` or `dvc exp run` without a target. In doubt, it is not."""
-    words = dvc_process().cmdline() if "DVC_STAGE" in os.environ else []
+    words = psutil.Process(_below_dvc().ppid()).cmdline() if "DVC_STAGE" in os.environ else []
     command = next((index for index, word in enumerate(words) if word in ("repro", "run")), None)
     if command is None or b"frozen:" in (study.root / "dvc.yaml").read_bytes():
         return False

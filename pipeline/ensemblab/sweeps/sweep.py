@@ -87,12 +87,9 @@ def _run_points(copy: Copy, points: list[Point], scratch: Path, asked: Resources
             errors[name] = str(error)
             continue
         (own := Study(scratch / name, copy.study.home)).root.mkdir()
-        for link, target in (
-            ("data", prepared[data]),
-            ("methods", copy.study.methods),
-            ("networks", copy.study.networks),
-        ):
-            (own.root / link).symlink_to(target)
+        (own.root / "data").symlink_to(prepared[data])
+        own.methods.symlink_to(copy.study.methods)
+        own.networks.symlink_to(copy.study.networks)
         requests[name] = Request(Policy(own, point.plan), point.plan.jobs, name, copy.variables(point))
     train(list(requests.values()), asked)
     errors |= {name: ": ".join(failure) for name, each in requests.items() for failure in each.failures.items()}

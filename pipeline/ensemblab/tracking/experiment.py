@@ -58,9 +58,6 @@ class Store:
             runs.extend(page)
         return {run.data.tags[UID]: run for run in reversed(runs) if UID in run.data.tags}
 
-    def find(self, uid: str) -> "entities.Run | None":
-        return self.runs().get(uid)
-
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Keeps other writers out, so that no run is created twice. At the end, each run's changes are one batch."""

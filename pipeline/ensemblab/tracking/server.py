@@ -36,20 +36,15 @@ def create_app() -> object:
             if request.path == "/get-artifact":
                 return send_from_directory(folder, path, as_attachment=True)
             if request.path.endswith("/artifacts/list"):
-                files = {
-                    file.relative_to(folder).as_posix(): file
-                    for file in folder.rglob("*")
-                    if file.parent == folder / path
-                }
-                return {
-                    "files": [
-                        {"path": name, "is_dir": file.is_dir(), "file_size": file.stat().st_size}
-                        for name, file in sorted(files.items())
-                    ]
-                }
+                files = sorted(file for file in folder.rglob("*") if file.parent == folder / path)
+                return {"files": [_listed(file, folder) for file in files]}
         return None
 
     return fastapi_app.app
+
+
+def _listed(file: Path, folder: Path) -> dict[str, object]:
+    return {"path": file.relative_to(folder).as_posix(), "is_dir": file.is_dir(), "file_size": file.stat().st_size}
 
 
 @contextmanager

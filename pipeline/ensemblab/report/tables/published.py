@@ -131,11 +131,9 @@ def published(arm: Arm) -> dict[str, Any]:
         return {"accuracy": accuracy, "sd": sd, "epochs": epochs, "seconds": seconds, "where": where}
     if case == "paper" and (arch, source) in _TRANSFER and method in _TABLE_5:
         return {"accuracy": _TABLE_5[method][_TRANSFER.index((arch, source))], "where": "Table 5"}
-    return (
-        {"gain": 3.9, "epochs": 256}
-        if (case, *setting, method) == ("paper", "cifar10", "lenet5", "ste_dropout")
-        else {}
-    )
+    if (case, *setting, method) == ("paper", "cifar10", "lenet5", "ste_dropout"):
+        return {"gain": 3.9, "epochs": 256}
+    return {}
 
 
 def _case(arm: Arm) -> str | None:
