@@ -7,7 +7,7 @@ import joblib
 import pytest
 
 from ensemblab.errors import OUT_OF_MEMORY, UserError
-from ensemblab.schedule import placement
+from ensemblab.schedule import sharing
 from ensemblab.schedule.placement import Machine, Resources, local_jobs, memory_share, this_machine, visible_gpus
 from tasks import run_tasks, until
 
@@ -132,8 +132,8 @@ def test_a_gpus_memory_counts_as_full_where_nvidia_smi_cannot_tell(gpus):
 )
 def test_jobs_join_a_gpu_for_as_long_as_it_gets_faster_and_has_room(monkeypatch, load, memory, expected):
     """A job alone takes 2 s an epoch, keeps the GPU busy for the share `load`, and first compiles for a minute."""
-    shared, epochs = placement.Sharing("0"), []
-    monkeypatch.setattr(placement, "memory_share", lambda _: memory * len(epochs))
+    shared, epochs = sharing.Sharing("0"), []
+    monkeypatch.setattr(sharing, "memory_share", lambda _: memory * len(epochs))
     for second in range(1500):
         epochs = (epochs + [-30.0] * shared.limit)[: shared.limit]
         epochs = [done + 0.5 / max(1, load * sum(other >= 0 for other in epochs)) for done in epochs]
@@ -144,7 +144,7 @@ def test_jobs_join_a_gpu_for_as_long_as_it_gets_faster_and_has_room(monkeypatch,
 def test_the_pool_lets_a_second_job_in_and_one_that_runs_out_of_memory_there_goes_on_alone(gpus, tmp_path, monkeypatch):
     monkeypatch.setenv("ENSEMBLAB_DEVICE", "cuda:0")
     for name, value in (("SECONDS", 0), ("EPOCHS", 1), ("memory_share", lambda _: 0.1)):
-        monkeypatch.setattr(placement, name, value)
+        monkeypatch.setattr(sharing, name, value)
     first = "touch running; " + until("echo 'a: epoch 1/2' && test -e tried") + "; sleep 0.5; rm running"
     second = "test -e running || { test -e tried; exit; }; touch tried; echo 'error: '\"$MESSAGE\"; exit 1"
     monkeypatch.setenv("MESSAGE", OUT_OF_MEMORY)

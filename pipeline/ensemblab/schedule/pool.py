@@ -18,16 +18,8 @@ from filelock import FileLock
 
 from ensemblab.errors import DISK_FULL, OUT_OF_MEMORY, UserError
 from ensemblab.schedule.display import Display
-from ensemblab.schedule.placement import (
-    MOST,
-    Machine,
-    Placement,
-    Resources,
-    Sharing,
-    check_device,
-    local_jobs,
-    this_machine,
-)
+from ensemblab.schedule.placement import Machine, Placement, Resources, check_device, local_jobs, this_machine
+from ensemblab.schedule.sharing import MOST, Sharing
 from ensemblab.schedule.worker import Task, launch
 from ensemblab.study import Study
 
