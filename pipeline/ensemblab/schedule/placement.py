@@ -82,6 +82,16 @@ def this_machine(device: str | None) -> Machine:
     return Machine(os.uname().nodename, cores, affinity, _gpus_for(device))
 
 
+def wait_politely() -> None:
+    """Have torch's CPU threads spin briefly, to bridge the gap between two operations, and then sleep.
+
+    Sleeping at once costs a wake-up for each operation. OpenMP's own 300,000 spins starve the thread that has work
+    whenever another process is busy. OpenMP reads this once, so it has to be set before torch is imported.
+    """
+    if not {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys():
+        os.environ.update(OMP_WAIT_POLICY="PASSIVE", GOMP_SPINCOUNT="10000")
+
+
 def check_device(device: str | None) -> None:
     if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]+)?", device or "auto"):
         raise UserError(f"ENSEMBLAB_DEVICE is `{device}`; it takes auto, cpu, mps, cuda or cuda:N.")
