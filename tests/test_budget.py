@@ -7,9 +7,11 @@ import pytest
 from safetensors.torch import save_file
 
 from ensemblab import build_model, load_study
+from ensemblab.analysis.findings import analyse
 from ensemblab.errors import UserError
 from ensemblab.plan.load import load_params
 from ensemblab.plan.planner import make_plan
+from ensemblab.report.notes import progress
 from ensemblab.schedule.budget import Counts, Spending
 from ensemblab.schedule.status import stale_jobs, unused
 from jobs import tune_and_train
@@ -53,6 +55,8 @@ def test_the_hours_go_to_scouting_features_and_fine_tuning_and_more_hours_only_a
     plan, first = tune_and_train(study)
     assert arms_of(first) == ["blind/probe/trial", "sighted/probe/trial", "sighted/probe"]
     assert [job.name for job in plan.jobs] == list(load_study(study.root).runs.run) == ["toy/sighted/probe/seed1"]
+    [said] = progress(analyse(study, plan))
+    assert "only first runs of sighted; nothing of blind and whole" in said
     edit_params(study, budget__hours=180 / 3600)
     plan, second = tune_and_train(study)
     assert not set(first) & set(second)

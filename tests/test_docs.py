@@ -24,7 +24,7 @@ from ensemblab.plan.params import Params
 from ensemblab.plan.planner import make_plan
 from ensemblab.report.build import build_report
 from ensemblab.study import Study
-from jobs import job_of, prepared, train, train_all, tune_and_train
+from jobs import job_of, prepared, train, tune_and_train
 from studies import REPOSITORY, edit_params, make_study
 from test_splits import picture
 

@@ -6,10 +6,11 @@ from functools import cache
 from statistics import fmean
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ensemblab.analysis.arms import grouped
 from ensemblab.analysis.calibration import fit_temperature
-from ensemblab.analysis.logits import BLOCK, of_members, pooled, stored, votes
+from ensemblab.analysis.logits import BLOCK, Logits, blocks, of_members, pooled, stored, votes
 from ensemblab.analysis.metrics import Floats, Predictions
 from ensemblab.analysis.results import required_array
 from ensemblab.analysis.verdicts import Sample
@@ -105,14 +106,18 @@ def _shortlist(candidates: Sequence[Candidate]) -> tuple[Candidate, ...]:
     return first, *(each for ranked in models.values() for each in ranked[:MEMBERS] if each is not first)
 
 
+def _rows(logits: Logits, kept: NDArray[np.bool_]) -> Floats:
+    return np.concatenate([logits[block][kept[block]] for block in blocks(logits)])
+
+
 def _select(first: Candidate, *others: Candidate) -> Best:
     """Add the run that lowers NLL most, for as long as one does (Caruana et al., 2004).
 
     On a few hundred images, NLL is far less noisy than the score. So the score only vetoes a clear loss.
     """
     labels = required_array(first.run, "val_labels")
-    rows = slice(0, len(labels), -(-len(labels) * len(first.run.record.classes) // BLOCK))  # all, unless they are huge
-    logits = {each: stored(each.run, "val_logits")[rows] / each.temperature for each in (first, *others)}
+    rows = np.arange(len(labels)) % -(-len(labels) * len(first.run.record.classes) // BLOCK) == 0  # all, unless huge
+    logits = {each: _rows(stored(each.run, "val_logits"), rows) / each.temperature for each in (first, *others)}
 
     def nll(mixed: Floats) -> float:
         own = log_probabilities(mixed)[np.arange(len(mixed)), labels[rows]]

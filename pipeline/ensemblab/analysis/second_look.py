@@ -10,6 +10,7 @@ from ensemblab.analysis.arms import gather_arms
 from ensemblab.analysis.comparisons import compare_arms, read_abouts
 from ensemblab.analysis.results import collect_results
 from ensemblab.analysis.verdicts import UNDECIDED
+from ensemblab.config.budget import first_arm
 from ensemblab.config.specs import Plan
 from ensemblab.errors import UserError
 from ensemblab.runs.folder import Run, read_run
@@ -48,7 +49,10 @@ def looks_made(study: Study, plan: Plan, runs: Mapping[str, Run]) -> list[Look]:
         earlier = TypeAdapter(list[Look]).validate_json(path.read_bytes()) if path.exists() else []
     except ValueError as error:
         raise UserError(f"{path} is damaged. Restore it with git, or delete it to forget earlier reports.") from error
-    now = Look(seeds=sorted([*plan.seeds, *plan.second_seeds]), runs=" ".join(sorted(uids)))
+    seeds = plan.seeds
+    if plan.budget:  # those of the comparisons that it bought
+        seeds = list({job.seed for job in plan.jobs if job.arm != first_arm(job.network)})
+    now = Look(seeds=sorted([*seeds, *plan.second_seeds]), runs=" ".join(sorted(uids)))
     # One seed gives no verdict, and so no chance of a false one.
     return [*(e for e in earlier if len(e.seeds) > 1 and e.seeds != now.seeds and uids & {*e.runs.split()}), now]
 

@@ -19,13 +19,13 @@ class Speed(Settings):
 class Budget(Settings):
     """It decides which jobs of the models in `seconds` are trained. `overhead` seconds go to all but training.
 
-    `workers` jobs run at once, and on a CPU fewer jobs share their cores. Scouting sees `sample` training images.
+    `workers` jobs run at once, and fewer may `share_cores`. Scouting sees `sample` training images.
     """
 
     hours: Positive
     overhead: Weight = 0.0
     workers: Annotated[int, Field(ge=1, le=4096)] = 1
-    gpu: bool = False
+    share_cores: bool = True
     sample: Annotated[int, Field(ge=16)] = 1000
     seconds: Annotated[dict[str, Speed], Field(min_length=1)]
 

@@ -26,6 +26,7 @@ from ensemblab.training.randomness import generator
 STRENGTHS = (10.0, 1.0, 1e-1, 1e-2, 1e-3, 1e-4)  # λ in CE + (λ/2) ‖W‖², for centred features of mean variance 1
 SCALES = [2 ** (step / 4) for step in range(-4, 9)]  # of the logits: the inverse temperatures to try
 STEPS = 30  # of L-BFGS, for each fit on stored features. Each starts from the fit before
+ABSENT = -20.0  # the bias of a class that a fold or a sample lacks, so that its images do not swamp the NLL
 Pair = tuple[Tensor, Tensor]  # features and labels, or a weight and a bias
 
 
@@ -107,14 +108,14 @@ class Probe(Method):
         (features, labels), stored, best = train, self.bench.data.train, math.inf
         folds = folds_of(stored.labels, stored.groups).to(labels.device)
         held = [folds == fold for fold in folds.unique()] if len(folds.unique()) > 1 else []
-        paths = [self._path(features[~rows], labels[~rows], STRENGTHS[1:], STEPS) for rows in held]
-        for strength, whole, *parts in zip(
-            STRENGTHS[1:], self._path(*train, STRENGTHS[1:], STEPS), *paths, strict=True
-        ):
+        paths = [
+            self._path(features[rows], labels[rows], STRENGTHS[1:], STEPS) for rows in (folds >= 0, *(~r for r in held))
+        ]
+        for strength, *fits in zip(STRENGTHS[1:], *paths, strict=True):
+            whole, *parts = ((weight, bias.clamp(min=ABSENT)) for weight, bias in fits)
             unseen = torch.zeros(len(labels), self.classes, device=labels.device)
             for rows, part in zip(held, parts, strict=True):
                 unseen[rows] = F.linear(features[rows], *part)
-            unseen = unseen.maximum(unseen.amax(1, keepdim=True) - 30)  # a fold may lack a whole class
             judges = [(unseen, labels), *([(F.linear(val[0], *whole), val[1])] if val else [])]
             nll, scale = min((fmean(self._nll(scale * z, y) for z, y in judges), scale) for scale in SCALES)
             if nll >= best:

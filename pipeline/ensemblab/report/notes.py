@@ -60,6 +60,16 @@ def verdict_notes(findings: Findings) -> Iterator[str]:
         )
 
 
+def progress(findings: Findings) -> Iterator[str]:
+    """How far a budget got."""
+    if budget := findings.plan.budget:
+        arms = grouped(findings.every_arm, lambda arm: arm.setting.model)
+        reached = grouped(budget.seconds, lambda model: min(len(arms.get(model, ())), 2))
+        words = {2: "a comparison of methods on", 1: "only first runs of", 0: "nothing of"}
+        bought = [f"{words[count]} {joined(reached[count])}" for count in words if count in reached]
+        yield f"The {budget.hours:g} hours bought {'; '.join(bought)}. To go on, raise budget.hours."
+
+
 def untested_classes(arm: Arm) -> list[str]:
     classes = arm.results[0].runs[0].record.classes
     return [classes[index] for index in np.setdiff1d(np.arange(len(classes)), arm.results[0].predictions.labels)]

@@ -73,7 +73,7 @@ def render_page(findings: Findings, contents: Sequence[tuple[str, str, Table | C
         advice=list(advise(findings)),
         scope=list(notes.scope(findings, arms)),
         verdict_notes=list(notes.verdict_notes(findings)),
-        caveats=list(notes.caveats(findings, arms)),
+        caveats=[*notes.progress(findings), *notes.caveats(findings, arms)],
         methods={joined(a.label for a in own): _METHODS[name] for name, own in methods.items() if name in _METHODS},
         sections=grouped((each for each in contents if each[1] != "file"), lambda each: each[0]),
         files=[item for _, _, item in contents],

@@ -16,7 +16,7 @@ JOB = 0.8  # seconds to start a job, store its run, and mirror and report it
 SCALING = 0.8  # n threads are n ** SCALING times as fast as one
 FEATURES, HEADS = 0.5, 0.1  # the most of the hours for one backbone's features, and for heads while fine-tuning waits
 VERDICT, FINE_TUNED = 3, 5  # the fewest seeds of a comparison, and the most of one that fine-tunes
-TOGETHER = 2  # models that are fine-tuned side by side, unless there are more GPUs
+TOGETHER = 2  # models that are fine-tuned side by side, unless more workers would stand idle
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Spending:
 
     def _fine_tune(self, models: Sequence[str], seeds: int = 1) -> Iterator[Step]:
         """One round of the first runs that fit."""
-        jobs, most = list[Job](), max(TOGETHER, self.budget.workers * (self.budget.gpu or seeds > 1))
+        jobs, most = list[Job](), max(TOGETHER, self.budget.workers * (seeds > 1 or not self.budget.share_cores))
         for job in sorted(self._first(models, seeds), key=lambda job: self.plan.seeds.index(job.seed)):
             folds = [each for each in self._first([whole_model(job.model)], seeds) if each.seed == job.seed]
             if job.name not in self.bought and job not in jobs and len(jobs) < most and self._fits(jobs + folds):
@@ -158,7 +158,7 @@ class Spending:
         loads = [0.0] * (sharing := min(self.budget.workers, len(jobs)))
         for piece in sorted([*pieces, *map(self._work, jobs)], reverse=True):
             loads[loads.index(min(loads))] += piece
-        return float(max(loads) / (1 if self.budget.gpu else (self.budget.workers // sharing) ** SCALING))
+        return float(max(loads) / (self.budget.workers // sharing) ** (SCALING * self.budget.share_cores))
 
     def _images(self, job: Job) -> tuple[int, int, int]:
         train, val = self.counts.train, self.counts.val

@@ -31,7 +31,7 @@ def own_params(
     """A study of these models, which hold the images at `side` pixels."""
     name, frozen = _name(path), [model for model in models if models[model].get("frozen")]
     others = [model for model in models if model not in frozen]
-    arms: dict[str, Any] = {"plain": {}}
+    arms: dict[str, Any] = {"plain": {"models": list(models)}}
     if frozen:
         last = {"models": frozen, "restore_best": False}  # the last epoch, as plain training has
         arms |= {"probe": {"models": frozen, "seeds": 1}, "dropout": last, "ste_dropout": last}
@@ -48,7 +48,7 @@ def own_params(
             "datasets": [name],
             "models": list(models),
             "arms": arms,
-            "students": [{"name": "ine", "alpha": 0.7}],
+            "students": [{"name": "ine", "alpha": 0.7, "models": list(models)}],
         },
         "tuning": {"trials": 6} | ({"ranges": {"finetune": {"lr": "pinned"}}} if others else {}),
         "budget": budget,

@@ -68,7 +68,8 @@ class Sizing:
         self.data, self.gpu, self.networks, self.timed_at = data, gpu, networks, 224 if gpu else 128
         machine = this_machine(os.environ.get("ENSEMBLAB_DEVICE"))
         self.workers = max(1, len(machine.gpus)) if gpu else local_jobs(Resources(), machine)
-        torch.set_num_threads(max(1, machine.cores // self.workers))
+        self.share_cores = not gpu and not Resources().chosen_threads
+        torch.set_num_threads(Resources().chosen_threads or max(1, machine.cores // self.workers))
         test = data.test_images or round(0.2 * data.train_images)
         left = data.train_images - test * (not data.test_images)
         val = data.val_images or round(0.1 * left)
@@ -100,7 +101,7 @@ class Sizing:
 
     def share(self, seconds: float, jobs: int) -> float:
         """Of the hours, for so many jobs of `seconds` each, side by side."""
-        speed_up = (1 if self.gpu else max(1, self.workers // jobs) ** SCALING) * min(1, self.workers / jobs)
+        speed_up = max(1, self.workers // jobs) ** (SCALING * self.share_cores) * min(1, self.workers / jobs)
         return float(seconds / speed_up / self.seconds)
 
     def pixels(self) -> int:
@@ -179,7 +180,7 @@ def sized_study(
             "hours": hours,
             "overhead": round(sizing.overhead + _own_seconds()[1]),
             "workers": sizing.workers,
-            "gpu": gpu,
+            "share_cores": sizing.share_cores,
             "sample": min(max(int(round(0.04 / (each_image or 1), -2)), 200, min(5 * data.classes, 500)), 5000),
             "seconds": {name: {k: float(f"{v:.3g}") for k, v in speed if v} for name, (_, speed) in found.items()},
         }

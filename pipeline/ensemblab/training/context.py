@@ -15,7 +15,7 @@ from ensemblab.config.specs import Job
 from ensemblab.data.augmentation import Augmentation
 from ensemblab.data.feed import Feed
 from ensemblab.data.preprocessing import Preprocessing
-from ensemblab.data.store import Data, Split
+from ensemblab.data.store import Data, DataInfo, Split
 from ensemblab.data.transforms import Transform
 from ensemblab.errors import UserError, explain
 from ensemblab.models.build import build_network
@@ -128,11 +128,7 @@ class JobContext:
 
     def _build(self) -> tuple[Preprocessing, nn.Module]:
         spec, info, networks, teacher = self.job.network, self.data.info, self._networks, self._teacher
-        preprocessing = info.preprocessing(spec.resize, spec.crop)
-        if spec.crop and spec.crop > min(preprocessing.resized):
-            raise UserError(
-                f"models.{whole_model(self.job.model)}.crop: {spec.crop} is larger than the images, {info.shape[:2]}."
-            )
+        preprocessing = sized(self.job, info)
         channels = 3 if spec.weights and spec.arch.startswith(TIMM) else preprocessing.channels
         start = spec.model_copy(update={"weights": None}) if teacher else spec
         if spec.frozen:
@@ -146,6 +142,14 @@ class JobContext:
         own = getattr(network, "pretrained_cfg", {}) if spec.weights else {}
         preprocessing = preprocessing.for_backbone(spec, own)
         return preprocessing, network
+
+
+def sized(job: Job, info: DataInfo) -> Preprocessing:
+    """Before a backbone has its say."""
+    preprocessing, crop = info.preprocessing(job.network.resize, job.network.crop), job.network.crop
+    if crop and crop > min(preprocessing.resized):
+        raise UserError(f"models.{whole_model(job.model)}.crop: {crop} is larger than the images, {info.shape[:2]}.")
+    return preprocessing
 
 
 def evaluation_batch(model: nn.Module, feed: Feed) -> int:

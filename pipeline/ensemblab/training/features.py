@@ -27,6 +27,7 @@ from ensemblab.models.weights import described
 from ensemblab.runs.files import atomic
 from ensemblab.runs.record import Frozen
 from ensemblab.study import Study
+from ensemblab.training.context import sized
 from ensemblab.training.flops import inference_flops
 from ensemblab.training.method import count_parameters
 
@@ -40,7 +41,7 @@ def with_features(study: Study, job: Job, data: Data, device: torch.device) -> t
     spec = job.network.backbone
     timm = spec.weights and spec.arch.startswith(TIMM)
     cfg = pretrained_cfg(*described(spec.arch, study.networks)).to_dict() if timm else {}
-    preprocessing = data.info.preprocessing(spec.resize, spec.crop).for_backbone(spec, cfg)
+    preprocessing = sized(job, data.info).for_backbone(spec, cfg)
     code = f"{job.network_hash} {job.revisions['loop']} {job.revisions['network']}"
     key = digest(spec.model_dump_json(exclude_defaults=True), preprocessing.model_dump_json(), code)
     folder, digests = study.state / "features" / key, _digests(study, job, data)
