@@ -57,7 +57,7 @@ def test_the_hours_go_to_scouting_features_and_fine_tuning_and_more_hours_only_a
     assert [job.name for job in plan.jobs] == list(load_study(study.root).runs.run) == ["toy/sighted/probe/seed1"]
     [said] = progress(analyse(study, plan))
     assert "only first runs of sighted; nothing of blind and whole" in said
-    edit_params(study, budget__hours=180 / 3600)
+    edit_params(study, budget__hours=200 / 3600, budget__planned=35 / 3600)
     plan, second = tune_and_train(study)
     assert not set(first) & set(second)
     assert [arm for arm in arms_of(second) if "trial" not in arm][:3] == [
@@ -97,6 +97,23 @@ def test_a_forecast_stays_within_the_hours_and_fills_them(tmp_path, workers):
         assert (0.5 if workers == 1 else 0) * seconds < spending.spent <= seconds
 
 
+def test_more_hours_never_take_a_step_away(tmp_path):
+    study, before = budgeted(tmp_path, 40), []
+    for seconds in (40, 47, 48, 80, 120, 150, 400, 3000):
+        edit_params(study, budget__hours=seconds / 3600, budget__planned=40 / 3600)
+        spending = Spending(make_plan(load_params(study), study), Counts(72, 24, 48), {})
+        steps = [[job.name for job in step.jobs] for step in spending.steps()]
+        assert (steps[: len(before)], spending.spent <= seconds) == (before, True)
+        before = steps
+    assert "toy/whole/plain/seed3" in {name for step in before for name in step}
+
+
+def test_scouting_works_where_each_class_has_one_validation_image(tmp_path):
+    study = budgeted(tmp_path, 40)
+    write_npz(tmp_path / "toy.npz", train=40, classes=10)
+    assert tune_and_train(study)[1][:2] == ["toy/blind/probe/trial1", "toy/sighted/probe/trial1"]
+
+
 def test_the_seconds_of_a_step_are_those_of_its_busiest_worker(tmp_path):
     study = budgeted(tmp_path, 100)
     edit_params(study, budget__workers=2)
@@ -129,6 +146,10 @@ def test_dvc_runs_it_and_a_sweep_ranks_the_runs_that_all_points_have(tmp_path):
     [
         ({"second_look": True}, "`budget` decides how many seeds"),
         ({"skip": ["probe"]}, "budget.seconds.blind: the hours go first to its arm `probe`"),
+        (
+            {"compare__students": [{"name": "ine", "teacher": "whole/deep_ensemble", "models": ["whole"]}]},
+            "List its runs",
+        ),
         ({"budget__seconds__other": SPEED}, "budget.seconds: .*other"),
     ],
 )

@@ -72,6 +72,20 @@ def test_calibration_images_come_out_of_training_and_leave_the_other_splits(deci
     assert (len(data.train), len(data.calibration)) == (473, 202)
 
 
+def test_adding_images_moves_none_into_or_out_of_calibration(tmp_path):
+    def places(numbers):
+        for number in numbers:
+            (folder := tmp_path / "photos" / f"class{number % 2}").mkdir(parents=True, exist_ok=True)
+            picture(number, 16).save(folder / f"image-{number**3}.png")
+        prepared(study)
+        return pd.read_csv(study.data("toy") / "about" / "splits.csv").set_index("path").split
+
+    study = make_study(tmp_path / "study", frozen_params(tmp_path / "photos", decision={"coverage": 0.8}))
+    before, after = places(range(100)), places(range(100, 200))
+    assert after[before.index].equals(before)
+    assert [(each == "calibration").sum() for each in (before, after)] == pytest.approx([9, 18], abs=1)
+
+
 def test_a_sources_own_validation_split_gives_half_and_groups_stay_whole(tmp_path):
     rows = []
     for number in range(120):

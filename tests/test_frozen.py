@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import timm
 import torch
-from ensemblab.training.logistic import folds_of
 from safetensors.torch import load_file, save_file
 
 from ensemblab import load_export, load_study
@@ -16,6 +15,7 @@ from ensemblab.errors import UserError
 from ensemblab.evaluation.evaluate import due_evaluations
 from ensemblab.evaluation.evaluator import write_evaluations
 from ensemblab.export.write import export_run
+from ensemblab.methods.logistic import folds_of
 from ensemblab.models.frozen import Backbone
 from ensemblab.plan.dry_run import dry_run_networks
 from ensemblab.plan.load import load_params

@@ -75,7 +75,7 @@ def test_an_ensemble_of_seeds_gets_a_verdict_with_its_cost_and_is_not_left_out_o
     assert entries_of(findings.comparisons[1])[-1].text == "3× the epochs, 3× the cost to predict"
     [advice] = advise(findings)
     assert advice.command == "ensemblab export best model"
-    assert "has 3 networks: Small CNN (SGD). Its test accuracy is 100.00%" in advice.text
+    assert "has 3 networks: 3 × SGD on Small CNN. Its test accuracy is 100.00%" in advice.text
     assert advice.remarks[0].endswith("trained with SGD: 80.00%. To get it, export toy/cnn/sgd/seed1.")
 
 

@@ -18,11 +18,13 @@ class Speed(Settings):
 
 class Budget(Settings):
     """It decides which jobs of the models in `seconds` are trained. `overhead` seconds go to all but training.
+    Whatever the `planned` hours buy is also bought by any more.
 
     `workers` jobs run at once, and fewer may `share_cores`. Scouting sees `sample` training images.
     """
 
     hours: Positive
+    planned: Positive | None = None
     overhead: Weight = 0.0
     workers: Annotated[int, Field(ge=1, le=4096)] = 1
     share_cores: bool = True

@@ -44,7 +44,8 @@ class Decision(Settings):
             whose = f" of `{self.label}`" * bool(self.label)
             raise UserError(
                 f"decision: {self.target:g} needs at least {needed} calibration images{whose}, "
-                f"and there are {about.sum()}. Ask for less, raise decision.calibration, or add images."
+                f"and there are {about.sum()}. Ask for less, or add images. They are half of any validation split "
+                "of your own, or else the share of the training images in decision.calibration."
             )
         return about
 

@@ -27,6 +27,8 @@ def hold_out(
 
 def sample(labels: Labels, size: int, rng: np.random.Generator) -> Mask:
     """`size` of the images, with every class among them where there is room."""
+    if size >= len(labels):
+        return np.ones(len(labels), bool)
     counts = np.bincount(labels)
     floor = np.minimum(counts, int(np.count_nonzero(counts) <= size))
     return _draw(labels, floor + _apportion(size - int(floor.sum()), counts - floor, counts - floor, rng), rng)

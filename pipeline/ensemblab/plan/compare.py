@@ -150,6 +150,8 @@ def problems(params: Params, study: Study) -> Iterator[str]:
             if resolved.teachers:
                 if not (resolved.code in LEARNERS or (resolved.code.startswith(OWN) and resolved.method.starts_from)):
                     yield f"{where}.teacher: {resolved.method_name} cannot learn from other runs. {CAN_LEARN} can"
+                if params.budget and any(name.endswith(ENSEMBLE.id) for name in resolved.teachers):
+                    yield f"{where}.teacher: the budget decides how many seeds an ensemble has. List its runs instead"
                 if "alpha" in entry.model_fields_set:
                     yield f"{where}.alpha: a student of other runs trains for the whole budget, so it takes no alpha"
             elif resolved.teacher:

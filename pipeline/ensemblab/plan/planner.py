@@ -42,7 +42,9 @@ def shortened_arms(params: Params, study: Study) -> list[ArmPlan]:
 
 def make_plan(params: Params, study: Study) -> Plan:
     """`params` must have passed `load.parse_params`."""
-    params = _by_fold(params)
+    params = _by_fold(
+        params.model_copy(update={"decision": None} if params.trial else {})
+    )  # a trial has too few images
     arms = planned_arms(params, study)
     datasets: dict[str, Dataset | OwnDataset] = {**params.datasets, **params.own_datasets}
     limit = params.trial.images if params.trial else None

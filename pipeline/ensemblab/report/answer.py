@@ -1,6 +1,7 @@
 """The top of the page: the study's answer in one sentence, and the model to export."""
 
 import shlex
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -92,7 +93,10 @@ def advise(findings: Findings) -> Iterator[Advice]:
             )
         else:
             labels = findings.plan.labels
-            names = (f"{labels[f'model/{m.job.model}']} ({findings.plan.info(m.job).label})" for m in model.members)
+            arms = Counter(
+                f"{findings.plan.info(m.job).label} on {labels[f'model/{m.job.model}']}" for m in model.members
+            )
+            names = (f"{count} × " * (count > 1) + name for name, count in arms.items())
             text = (
                 f"The best model on {images} has {found['networks']} networks: {joined(names)}. "
                 f"Its test {SCORES[score]} is {found[score]:.2f}%{_cost(found)}."

@@ -70,7 +70,8 @@ def account(plan: Plan, records: Iterable[Record]) -> list[str]:
         ends = list(dict.fromkeys(record.divergence for record in found if record.divergence))
         first = min(ends, key=lambda end: end.step)
         students = dict.fromkeys(name for r in found if (name := r.job.name.rpartition("/")[0]) != arm)
-        seeds = f"in {len(ends)} of {len(plan.seeds)} seeds, first " * (len(plan.seeds) > 1)
+        count = sum(job.folder == arm for job in plan.jobs)
+        seeds = f"in {len(ends)} of {count} seeds, first " * (count > 1)
         lines.append(
             f"{arm} diverged {seeds}at step {first.step} (epoch {first.epoch})"
             + f", so {', '.join(name.rpartition('/')[2] for name in students)} could not start" * bool(students)

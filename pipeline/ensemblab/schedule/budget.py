@@ -16,6 +16,7 @@ JOB = 0.8  # seconds to start a job, store its run, and mirror and report it
 SCALING = 0.8  # n threads are n ** SCALING times as fast as one
 FEATURES, HEADS = 0.5, 0.1  # the most of the hours for one backbone's features, and for heads while fine-tuning waits
 VERDICT, FINE_TUNED = 3, 5  # the fewest seeds of a comparison, and the most of one that fine-tunes
+GROWTH = 2**0.25  # hours beyond those first planned are spent in such instalments, so more of them only add steps
 TOGETHER = 2  # models that are fine-tuned side by side, unless more workers would stand idle
 
 
@@ -51,9 +52,10 @@ class Spending:
     def __init__(self, plan: Plan, counts: Counts, runs: Mapping[str, Run]) -> None:
         assert plan.budget
         self.plan, self.budget, self.counts, self.runs = plan, plan.budget, counts, runs
+        self.selector = Selector(plan)
         self.jobs = {job.name: job for job in plan.jobs if plan.is_optional(job)}
         self.networks = {whole_model(job.model): job.network for job in self.jobs.values()}
-        self.limit, self.spent = 3600 * self.budget.hours, self.budget.overhead
+        self.limit, self.spent = 3600 * min(self.budget.hours, self.budget.planned or math.inf), self.budget.overhead
         self.bought: set[str] = set()  # jobs and searches
         self.featured: dict[str, int] = {}  # how many images each frozen model has features of
 
@@ -69,24 +71,36 @@ class Spending:
         tuned.sort(key=lambda model: [*archs, arch := self.networks[model].arch].index(arch))
         yield self._buy(f"A first model: {(first := (scouted or tuned)[0])}", self._first([first]))
         if self.plan.trial:  # the wiring, once
-            yield self._buy(
-                "The rest of the trial", [j for j in self._of([first, *tuned[:1]], 1) if j.name not in self.bought]
-            )
+            if rest := [
+                job for job in self._of(list(dict.fromkeys([first, *tuned[:1]])), 1) if job.name not in self.bought
+            ]:
+                yield self._buy("The rest of the trial", rest)
             return
-        yield from self._compare(scouted[:1], VERDICT, HEADS)
-        yield from self._fine_tune(tuned)
-        yield from self._probe(scouted[1:2])
-        for seeds in (1, 2, 3):
-            while paying := self._paying(tuned):
-                if not (steps := list(self._fine_tune(tuned if seeds == 1 else paying, seeds))):
-                    break
-                yield from steps
-            yield from self._compare(scouted[:1], len(self.plan.seeds), HEADS) if seeds == 1 else ()
+        while self.limit <= 3600 * self.budget.hours * (1 + 1e-9):
+            yield from self._further([*scouted, *(model for model in frozen if model not in scouted)], tuned)
+            self.limit *= GROWTH
+
+    def _further(self, frozen: Sequence[str], tuned: Sequence[str]) -> Iterator[Step]:
+        """What fits after the first model. Both lists are in the order of their scouting."""
+        yield from self._compare(frozen[:1], VERDICT, HEADS)
+        if not any(map(self._has, tuned)):
+            yield from self._fine_tune(tuned)
+        yield from self._probe(frozen[1:2])
+        yield from self._while_it_pays(tuned, 1)
+        yield from self._compare(frozen[:1], len(self.plan.seeds), HEADS)
+        yield from self._while_it_pays(tuned, VERDICT)
         yield from self._compare(self._paying(tuned)[:1], FINE_TUNED)
-        yield from self._compare(scouted[:1], len(self.plan.seeds))
-        yield from self._probe([model for model in frozen if model not in scouted or model in scouted[1:]])
-        yield from self._fine_tune(self._paying(tuned), FINE_TUNED)
-        yield from self._compare([model for model in scouted[1:] if self._has(model)], len(self.plan.seeds))
+        yield from self._compare(frozen[:1], len(self.plan.seeds))
+        yield from self._probe(frozen)
+        yield from self._while_it_pays(tuned, FINE_TUNED)
+        yield from self._compare(list(filter(self._has, frozen)), len(self.plan.seeds))
+
+    def _while_it_pays(self, tuned: Sequence[str], seeds: int) -> Iterator[Step]:
+        """Any model may get its first run, and only one that pays gets more."""
+        while (paying := self._paying(tuned)) and (
+            steps := list(self._fine_tune(paying if seeds > 1 else tuned, seeds))
+        ):
+            yield from steps
 
     def _probe(self, models: Iterable[str]) -> Iterator[Step]:
         for model in models:
@@ -116,7 +130,7 @@ class Spending:
     def _paying(self, tuned: Sequence[str]) -> list[str]:
         """The fine-tuned models that are part of `best`, in its order. Where nothing can tell, all that have a run."""
         runs = [self.runs[name] for name in self.jobs if name in self.bought and name in self.runs]
-        best = next(iter(Selector(self.plan).best(runs).values()), None)
+        best = next(iter(self.selector.best(runs).values()), None)
         models = [whole_model(member.job.model) for member in best.members] if best else filter(self._has, tuned)
         return [model for model in dict.fromkeys(models) if model in tuned]
 
@@ -147,7 +161,7 @@ class Spending:
         for job in jobs:
             self.bought |= {job.name, *([search.arm] if (search := self.plan.search_for(job)) else ())}
             self.featured[job.model] = sum(self._images(job))
-        return Step(title, jobs, seconds, self.spent / self.limit)
+        return Step(title, jobs, seconds, self.spent / 3600 / self.budget.hours)
 
     def seconds(self, jobs: Sequence[Job]) -> float:
         """On the clock, with the tuning that they wait for. Each piece of work goes to the worker that has least."""

@@ -85,10 +85,9 @@ def _store(listing: Listing, spec: DataSpec, study: Study) -> tuple[DataInfo, Ab
     else:  # a benchmark keeps its official splits
         splits = listing.splits if spec.evaluation_only else draw_splits(listing, spec)
         chosen = Selection(capped(listing, splits, spec), np.arange(count), np.zeros(count, np.int64))
+        chosen.stored.update(for_calibration(listing, spec, chosen.stored, chosen.groups, [{} for _ in range(count)]))
         intensity, read = None, listing.read
     held, stored = unfamiliar(listing, spec), chosen.stored
-    if spec.calibration:
-        stored |= for_calibration(listing, spec, chosen)
     renumbered = np.argsort(np.argsort(held, kind="stable"))[listing.labels]  # the classes that are kept come first
     rng, train = generator(spec.split_seed, "label noise"), stored["train"]
     noisy = rng.permutation(train)[: round(spec.label_noise * len(train))]
@@ -99,17 +98,22 @@ def _store(listing: Listing, spec: DataSpec, study: Study) -> tuple[DataInfo, Ab
         images = (x for split in ("train", "test", "val") for x in read_array(array_file(folder, split, "images")))
         chosen.groups[indices] = indices[first_alike(images)]
         with_folds(listing, spec, stored, chosen.groups, chosen.folds)
-    elif not chosen.upgraded and np.bincount(chosen.groups).max() > 1:
-        for split in ("train", "test"):
-            np.save(
-                array_file(folder, split, "groups"), np.unique(chosen.groups, return_inverse=True)[1][stored[split]]
-            )
+    elif not len(stored["val"]) and not chosen.upgraded:
+        _save_groups(folder, chosen)
     if spec.folds:
         np.save(folds_file(folder), chosen.folds[np.concatenate([stored["train"], stored["test"]])])
     info = seal(
         folder, [name for name, gone in zip(listing.classes, held, strict=True) if not gone], spec.fit, intensity
     )
+    if spec.path and len(stored["val"]):  # no held-out image depends on them, so they stay out of the fingerprint
+        _save_groups(folder, chosen)
     return info, describe(folder, listing, chosen, grouped=bool(spec.path or spec.folds))
+
+
+def _save_groups(folder: Path, chosen: Selection) -> None:
+    groups = np.unique(chosen.groups, return_inverse=True)[1]
+    for split in ("train", "test") if np.bincount(groups).max() > 1 else ():
+        np.save(array_file(folder, split, "groups"), groups[chosen.stored[split]])
 
 
 def _select_own(listing: Listing, spec: DataSpec, study: Study) -> tuple[Selection, Window, Reader]:

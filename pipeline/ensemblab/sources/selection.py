@@ -94,7 +94,9 @@ def select(listing: Listing, spec: DataSpec, relations: Relations, usable: Mask,
         for index in np.flatnonzero(usable):
             rows[index][column] = str(folds[index])
         usable |= validation
-    return Selection(stored, relations.groups(usable), folds, left_out, bool(upgraded[usable].all()))
+    groups = relations.groups(usable)
+    stored |= for_calibration(listing, spec, stored, groups, rows)
+    return Selection(stored, groups, folds, left_out, bool(upgraded[usable].all()))
 
 
 def with_folds(
@@ -107,12 +109,21 @@ def with_folds(
     return folds
 
 
-def for_calibration(listing: Listing, spec: DataSpec, chosen: Selection) -> dict[str, Indices]:
+def for_calibration(
+    listing: Listing, spec: DataSpec, stored: Mapping[str, Indices], groups: Indices, rows: list[Row]
+) -> dict[str, Indices]:
     """They must be like the test images. So where the source has its own validation split, they are half of that."""
-    split, share = ("val", 0.5) if "val" in listing.splits else ("train", spec.calibration)
-    pool, rng = chosen.stored[split], generator(spec.split_seed, CALIBRATION)
-    groups, free = np.unique(chosen.groups[pool], return_inverse=True)[1], np.ones(len(pool), bool)
-    held = hold_out(listing.labels[pool], groups if np.bincount(groups).max() > 1 else None, share, rng, ~free, free)
+    if not spec.calibration:
+        return {}
+    split, share = ("val", 0.5) if "val" in listing.splits and len(stored["val"]) else ("train", spec.calibration)
+    pool, column = stored[split], f"{column_for(listing, spec)} {CALIBRATION}={share}"
+    groups, earlier = np.unique(groups[pool], return_inverse=True)[1], np.array([rows[i].get(column, "") for i in pool])
+    held, rng = np.isin(groups, groups[earlier == CALIBRATION]), generator(spec.split_seed, CALIBRATION)
+    held = hold_out(
+        listing.labels[pool], groups if np.bincount(groups).max() > 1 else None, share, rng, held, earlier == ""
+    )
+    for index, place in zip(pool, np.where(held, CALIBRATION, split).tolist(), strict=True):
+        rows[index][column] = place
     return {split: pool[~held], CALIBRATION: pool[held]}
 
 

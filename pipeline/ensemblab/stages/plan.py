@@ -36,7 +36,8 @@ def plan_study(study: Study) -> Plan:
         raise UserError("params.yaml or the code changed while the plan was being made. Run the same command again.")
     write_plan(plan, study)
     tuning = f", after {sum(search.count for search in plan.searches)} trials of tuning" * bool(plan.searches)
-    print(f"{len(plan.jobs)} jobs, {sum(job.recipe.epochs for job in plan.jobs):,} epochs{tuning}")
+    offer = f"The budget of {plan.budget.hours:g} h chooses among " if plan.budget else ""
+    print(f"{offer}{len(plan.jobs)} jobs, {sum(job.recipe.epochs for job in plan.jobs):,} epochs{tuning}")
     for arch, licence in plan.licences.items():
         print(f"The licence of the weights of {arch} is {licence}.")
     return plan

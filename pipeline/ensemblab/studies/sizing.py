@@ -28,6 +28,7 @@ from ensemblab.study import Study
 PHOTO = 64  # pixels. Smaller images also get a network that trains from scratch
 PIXELS = (96, 112, 128, 160, 192, 224)
 START_UPS = 7  # the stages, MLflow and the report take about as long as so many imports of torch and timm
+BUSY = 1.1  # a study took 1.06 and 1.16 times as long as one thread on an idle machine foretold
 DECODING = 0.004  # seconds to prepare a photo
 FINE_TUNING_SHARE, EPOCHS = 0.6, (2, 30)  # of the hours, for the first fine-tunings; and their fewest and most epochs
 ENOUGH = 3  # epochs, for two fine-tunings to be worth more than one
@@ -48,7 +49,7 @@ class Candidate:
         return round(pixels / self.patch) * self.patch
 
 
-# All under Apache 2.0. docs/export.md says how they were chosen.
+# All under Apache 2.0. docs/budget.md says how they were chosen.
 SMALL = (
     Candidate("convnext", f"{TIMM}convnext_tiny.fb_in22k", 16, 0.3, 0.7),
     Candidate("dinov2", f"{TIMM}vit_small_patch14_dinov2.lvd142m", 14, 0.05, 0.64),
@@ -97,7 +98,7 @@ class Sizing:
 
     def speed(self, candidate: Candidate, pixels: int) -> Speed:
         own, area = self.timed[candidate][0], (candidate.side(pixels) / candidate.side(self.timed_at)) ** 2
-        return Speed(start=own.start, predict=own.predict * area, train=own.train * area)
+        return Speed(start=own.start, predict=BUSY * own.predict * area, train=BUSY * own.train * area)
 
     def share(self, seconds: float, jobs: int) -> float:
         """Of the hours, for so many jobs of `seconds` each, side by side."""
@@ -178,6 +179,7 @@ def sized_study(
         each_image = sizing.share(sum(speed.predict for own, speed in found.values() if own.get("frozen")), 1)
         budget = {
             "hours": hours,
+            "planned": hours,
             "overhead": round(sizing.overhead + _own_seconds()[1]),
             "workers": sizing.workers,
             "share_cores": sizing.share_cores,

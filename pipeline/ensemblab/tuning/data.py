@@ -32,7 +32,7 @@ def without_test(data: Data, scratch: Path, most: int | None = None) -> Data:
         train, val = _part(train, ~held, scratch), _part(train, held, scratch)
     if most:
         train, val = (
-            _part(split, sample(split.labels, min(count, len(split)), generator(0, "sample")), scratch)
+            _part(split, sample(split.labels, count, generator(0, "sample")), scratch)
             for split, count in ((train, most), (val, most // 2))
         )
     info = data.info.model_copy(update={"counts": {"train": len(train), "val": len(val), "test": 0}})
