@@ -119,7 +119,7 @@ def test_the_presets_have_the_same_arms_and_every_method_that_suits_their_networ
     names = [{*each["arms"], *(student["name"] for student in each["students"])} for each in (large, small)]
     pretrained = {"l2", "l2_swa", "l2sp", "ine_l2sp", "probe"}
     hidden_layers = {"dense", "dropout", "ste_dropout", "ste_dropconnect"}
-    assert names[0] == names[1] == set(built_in()) - pretrained - hidden_layers - {"sgd"} | {"one_head"}
+    assert names[0] == names[1] == set(built_in()) - pretrained - hidden_layers - {"sgd", "distillation"} | {"one_head"}
 
 
 def test_every_arm_has_every_score_and_a_row_in_the_summary(field):

@@ -136,7 +136,7 @@ def test_labels_and_paths_stay_text_in_a_spreadsheet_and_numbers_stay_numbers(tm
         Image.new("L", (4, 4)).save(name)
     stated = {"shape": (4, 4, 1), "fit": "pad", "intensity": None}
     model = {"classes": ["-1", "+2.5", "-1+A1", "@a", "\t=1"], "preprocessing": stated}
-    write_csv([Path()], model, lambda images: np.zeros((len(images), 5)), 5, output := io.StringIO())
+    write_csv([Path()], model, lambda images: [np.zeros((len(images), 5))], 5, output := io.StringIO())
     rows = pd.read_csv(io.StringIO(output.getvalue()), dtype=str)
     assert rows.label[:5].tolist() == ["-1", "+2.5", "'-1+A1", "'@a", "'\t=1"]
     assert rows.path[::5].tolist() == ["./=a.png", r"\xe9.png"]

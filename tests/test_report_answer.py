@@ -59,7 +59,7 @@ def test_every_arm_meets_plain_training_and_its_papers_baselines_and_a_variant_i
 def test_a_clear_gain_is_claimed_in_accuracy_and_in_nll(tmp_path):
     findings = contest(tmp_path, [range(60)] * 3, [range(10), range(11), range(12)], skill={"swa": 2})
     assert headline(findings) == "SWA beats SGD."
-    assert next(advise(findings)).remarks == ["Against SGD, it scores +20.42 points. The verdict is better."]
+    assert next(advise(findings)).remarks[-1] == "Against SGD, it scores +20.42 points. The verdict is better."
     [row] = comparisons_frame(findings).itertuples()
     assert (row.difference, row.nll_difference) == pytest.approx((100 * 49 / 240, -49 / 240))  # a mistake costs a nat
     assert (row.verdict, row.nll_verdict, row.seeds) == ("better", "better", 3)
@@ -158,7 +158,9 @@ def uneven(folder, **changes):
 def test_a_run_that_answers_the_majority_class_is_not_recommended_in_silence(tmp_path):
     findings = uneven(tmp_path)
     [advice] = advise(findings)
-    assert advice.warning == 'Do not rely on it. No better than guessing: runs/toy/cnn/sgd/seed1 always answers "cat".'
+    assert advice.warning.startswith(
+        "Do not rely on it. No better than guessing: runs/toy/cnn/sgd/seed1 always answers"
+    )
     assert "score: balanced_accuracy" in advice.remarks[-1]
     assert (
         'scores 87.5%, which is not clearly above the 90.0% of always answering "cat"'

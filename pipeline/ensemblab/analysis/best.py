@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ensemblab.analysis.arms import grouped
 from ensemblab.analysis.calibration import fit_temperature
-from ensemblab.analysis.logits import BLOCK, Logits, blocks, of_members, pooled, stored, votes
+from ensemblab.analysis.logits import Logits, blocks, of_members, pooled, stored, votes
 from ensemblab.analysis.metrics import Floats, Predictions
 from ensemblab.analysis.results import required_array
 from ensemblab.analysis.verdicts import Sample
@@ -116,7 +116,7 @@ def _select(first: Candidate, *others: Candidate) -> Best:
     On a few hundred images, NLL is far less noisy than the score. So the score only vetoes a clear loss.
     """
     labels = required_array(first.run, "val_labels")
-    rows = np.arange(len(labels)) % -(-len(labels) * len(first.run.record.classes) // BLOCK) == 0  # all, unless huge
+    rows = np.arange(len(labels)) % len(list(blocks(stored(first.run, "val_logits")))) == 0  # all, unless they are huge
     logits = {each: _rows(stored(each.run, "val_logits"), rows) / each.temperature for each in (first, *others)}
 
     def nll(mixed: Floats) -> float:

@@ -1,4 +1,4 @@
-"""Multinomial logistic regression on features, and its cross-validation."""
+"""Quick multinomial logistic regression on stored features, and its cross-validation."""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 FOLDS = 5
+STEPS = 30  # of L-BFGS for each strength, which starts from the fit before
 
 
 def logistic_path(
-    features: Tensor, labels: Tensor, classes: int, balanced: bool, strengths: Sequence[float], steps: int = 300
+    features: Tensor, labels: Tensor, classes: int, balanced: bool, strengths: Sequence[float]
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """For each λ, the weight and bias that minimise CE + (λ/2) ‖W‖² on centred features of mean variance 1.
 
@@ -31,7 +32,7 @@ def logistic_path(
         penalty = strength * (2 if present == 2 else 1)
         curvature = torch.cat([spectrum.clamp(min=0) / (4 * present) + penalty, spectrum.new_full([1], 1 / present)])
         units = curvature.rsqrt()[:, None]
-        solver = torch.optim.LBFGS([free := fitted / units], 1, steps, None, 1e-6, 1e-12, 8, "strong_wolfe")
+        solver = torch.optim.LBFGS([free := fitted / units], 1, STEPS, None, 1e-6, 1e-12, 8, "strong_wolfe")
 
         def loss(free: Tensor = free, units: Tensor = units, penalty: float = penalty) -> Tensor:
             both = free.requires_grad_() * units  # the solver turns gradients on

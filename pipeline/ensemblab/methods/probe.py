@@ -5,9 +5,11 @@ Its one epoch takes no step. It only reads the features of the training images, 
 
 import copy
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -25,7 +27,6 @@ from ensemblab.training.randomness import generator
 
 STRENGTHS = (10.0, 1.0, 1e-1, 1e-2, 1e-3, 1e-4)  # λ in CE + (λ/2) ‖W‖², for centred features of mean variance 1
 SCALES = [2 ** (step / 4) for step in range(-4, 9)]  # of the logits: the inverse temperatures to try
-STEPS = 30  # of L-BFGS, for each fit on stored features. Each starts from the fit before
 ABSENT = -20.0  # the bias of a class that a fold or a sample lacks, so that its images do not swamp the NLL
 Pair = tuple[Tensor, Tensor]  # features and labels, or a weight and a bias
 
@@ -108,9 +109,8 @@ class Probe(Method):
         (features, labels), stored, best = train, self.bench.data.train, math.inf
         folds = folds_of(stored.labels, stored.groups).to(labels.device)
         held = [folds == fold for fold in folds.unique()] if len(folds.unique()) > 1 else []
-        paths = [
-            self._path(features[rows], labels[rows], STRENGTHS[1:], STEPS) for rows in (folds >= 0, *(~r for r in held))
-        ]
+        seen = (folds >= 0, *(~rows for rows in held))
+        paths = [logistic_path(features[r], labels[r], self.classes, self.recipe.balanced, STRENGTHS[1:]) for r in seen]
         for strength, *fits in zip(STRENGTHS[1:], *paths, strict=True):
             whole, *parts = ((weight, bias.clamp(min=ABSENT)) for weight, bias in fits)
             unseen = torch.zeros(len(labels), self.classes, device=labels.device)
@@ -136,8 +136,27 @@ class Probe(Method):
             delivery.arrays |= {"train_logits": self.unseen, "train_labels": self.bench.feeds["train"].labels}
         return delivery
 
-    def _path(self, features: Tensor, labels: Tensor, strengths: Sequence[float], steps: int = 300) -> Iterator[Pair]:
-        return logistic_path(features, labels, self.classes, self.recipe.balanced, strengths, steps)
+    def _path(self, features: Tensor, labels: Tensor, strengths: Sequence[float]) -> Iterator[Pair]:
+        """For each strength, a dense layer on the features as they are. It is too slow to cross-validate."""
+        from sklearn.exceptions import ConvergenceWarning
+        from sklearn.linear_model import LogisticRegression
+
+        # One scale for all: a scale for each would blow up a feature that is almost never active.
+        inputs = features.cpu().double().numpy()
+        mean, scale = inputs.mean(0), inputs.var(0).mean() ** 0.5 or 1.0
+        inputs = (inputs - mean) / scale
+        fit = LogisticRegression(
+            tol=1e-5, max_iter=300, warm_start=True, class_weight="balanced" if self.recipe.balanced else None
+        )
+        for strength in strengths:
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # judged as far as it got
+                fit.set_params(C=1 / (strength * len(labels))).fit(inputs, labels.cpu().numpy())
+            # Of two classes only the second gets a row. A class with no image here is never answered.
+            weight, bias = np.zeros((self.classes, inputs.shape[1])), np.full(self.classes, -1e4)
+            rows, bias[fit.classes_] = fit.classes_[-len(fit.coef_) :], 0
+            weight[rows] = fit.coef_ / scale
+            bias[rows] = fit.intercept_ - weight[rows] @ mean
+            yield torch.from_numpy(weight).to(features), torch.from_numpy(bias).to(features)
 
     def _weights(self, labels: Tensor) -> Tensor:
         weights = 1 / labels.bincount()[labels] if self.recipe.balanced else torch.ones_like(labels)

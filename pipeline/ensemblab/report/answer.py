@@ -146,7 +146,7 @@ def _decision(found: Tested) -> str:
 def _remarks(findings: Findings, model: Recommendation) -> Iterator[str]:
     """Those that quote test scores are warnings, and choose nothing."""
     arm, score = model.single.arm, findings.plan.score
-    for c in (c for c in findings.comparisons if c.baseline is (arm.plain or arm) and model.is_single):
+    for c in (c for c in findings.comparisons if c.baseline is (arm.plain or arm)):
         if c.arm is arm:
             gap, dearer = signed(c.difference.mean, "+.2f"), cost(arm, c.baseline)
             yield f"Against {spoken(c.baseline)}, it scores {gap} points. The verdict is {c.difference.verdict}."
@@ -156,6 +156,7 @@ def _remarks(findings: Findings, model: Recommendation) -> Iterator[str]:
     counts = np.unique(model.test.labels, return_counts=True)[1]
     if score == "accuracy" and counts.max() >= UNEVEN * counts.min():
         yield (
-            f"The classes have {counts.min():,} to {counts.max():,} test images each. Counting all classes alike, it "
-            f"scores {balanced_accuracy(model.test):.2f}%. To judge that way, set score: balanced_accuracy."
+            f"The classes have {counts.min():,} to {counts.max():,} test images each. Counting all classes alike, "
+            f"the best model scores {balanced_accuracy(model.test):.2f}%. "
+            "To judge that way, set score: balanced_accuracy."
         )
