@@ -57,19 +57,16 @@ def test_the_hours_go_to_scouting_features_and_fine_tuning_and_more_hours_only_a
     assert [job.name for job in plan.jobs] == list(load_study(study.root).runs.run) == ["toy/sighted/probe/seed1"]
     [said] = progress(analyse(study, plan))
     assert "only first runs of sighted; nothing of blind and whole" in said
-    edit_params(study, budget__hours=200 / 3600, budget__planned=35 / 3600)
+    edit_params(study, budget__hours=250 / 3600, budget__planned=35 / 3600)
     plan, second = tune_and_train(study)
     assert not set(first) & set(second)
-    assert [arm for arm in arms_of(second) if "trial" not in arm][:3] == [
-        "sighted/plain",
-        "sighted/dropout",
-        "whole/finetune",
-    ]
+    assert {"sighted/plain", "sighted/dropout", "whole/finetune"} <= set(arms_of(second))
+    assert "toy/sighted/probe/seed1" in {job.name for job in plan.jobs}
     assert not any("/whole/plain" in name for name in second)  # its tuning alone would take 280 s
     assert {search.arm for search in plan.searches} == {
         job.folder for job in plan.jobs if job.arm in ("plain", "dropout")
     }
-    compared = load_study(study.root).comparisons.set_index("arm")
+    compared = load_study(study.root).comparisons.query("model == 'sighted'").set_index("arm")
     assert compared.seeds["probe"] == compared.seeds["dropout"] >= 3
     written = make_plan(load_params(study), study)
     assert (tune_and_train(study)[1], unused(study, written)) == ([], [])

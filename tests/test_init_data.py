@@ -34,6 +34,8 @@ def machine(monkeypatch):
         return Speed(start=1, predict=predict, train=2 * predict), 768
 
     monkeypatch.setattr(sizing, "time_network", speed)
+    monkeypatch.setattr(sizing.torch, "set_num_threads", lambda _: None)
+    monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setattr(sizing, "pin_published", lambda _: None)
     monkeypatch.setattr(sizing, "local_jobs", lambda *_: 2)
     monkeypatch.setattr(sizing, "_product_seconds", lambda _: 2e-11)
@@ -93,7 +95,7 @@ def test_what_the_survey_finds_reaches_the_study(tmp_path, machine):
         (0.01, 96, "No study of these images is smaller", "Scouting"),
         (0.1, 128, "Scouting convnext, dinov2, mobilenet", "Fine-tuning convnext"),
         (0.25, 128, "Fine-tuning convnext_tuned (", "Fine-tuning convnext_tuned, dinov2_tuned"),
-        (1, 160, "Comparing methods on convnext, up to 20 seeds", "_base"),
+        (1.5, 160, "Comparing methods on convnext, up to 20 seeds", "_base"),
         (500, 224, "Comparing methods on convnext_tuned", "No study"),
     ],
 )

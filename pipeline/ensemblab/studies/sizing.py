@@ -17,7 +17,7 @@ from ensemblab.errors import UserError, warn
 from ensemblab.models.weights import pin_published
 from ensemblab.plan.params import Params
 from ensemblab.plan.planner import make_plan
-from ensemblab.schedule.budget import FEATURES, SCALING, TOGETHER, Counts, Spending
+from ensemblab.schedule.budget import FEATURES, HEADS, SCALING, TOGETHER, Counts, Spending
 from ensemblab.schedule.display import duration
 from ensemblab.schedule.placement import Resources, local_jobs, this_machine
 from ensemblab.sources.own import Survey
@@ -31,6 +31,7 @@ START_UPS = 7  # the stages, MLflow and the report take about as long as so many
 BUSY = 1.1  # a study took 1.06 and 1.16 times as long as one thread on an idle machine foretold
 DECODING = 0.004  # seconds to prepare a photo
 FINE_TUNING_SHARE, EPOCHS = 0.6, (2, 30)  # of the hours, for the first fine-tunings; and their fewest and most epochs
+SCOUTING = 0.04  # of the hours, for the sample's features. Its validation images and probes take as much again
 ENOUGH = 3  # epochs, for two fine-tunings to be worth more than one
 UNEVEN = "The classes are uneven, so training draws them equally often, and the score is balanced accuracy."
 
@@ -113,15 +114,15 @@ class Sizing:
             features = [self.share(speed.predict * self.images, 1) for speed in speeds.values()]
             if pixels <= 128:
                 return max(features, default=0) <= FEATURES
-            return sum(features) <= FEATURES / 2 and all(
-                self.epochs(speeds[e]) > EPOCHS[0] for e in speeds if e.body_lr
-            )
+            epochs = [self.fitting(speed, TOGETHER) for each, speed in speeds.items() if each.body_lr]
+            return sum(features) <= FEATURES / 2 and all(count > ENOUGH for count in epochs)
 
         return max((size for size in PIXELS if size <= max(self.data.side, 160) and fits(size)), default=PIXELS[0])
 
     def fitting(self, speed: Speed, jobs: int) -> int:
         """The epochs that fine-tuning's share of the hours gives each of so many jobs side by side."""
-        seconds = FINE_TUNING_SHARE / self.share(1, jobs) - speed.predict * self.counts.other
+        left = 1 - 2 * SCOUTING - HEADS - self.share(speed.predict * self.images, 1)
+        seconds = min(FINE_TUNING_SHARE, left) / self.share(1, jobs) - speed.predict * self.counts.other
         return int(seconds / (speed.train * self.counts.train + speed.predict * self.counts.val))
 
     def epochs(self, speed: Speed) -> int:
@@ -183,7 +184,7 @@ def sized_study(
             "overhead": round(sizing.overhead + _own_seconds()[1]),
             "workers": sizing.workers,
             "share_cores": sizing.share_cores,
-            "sample": min(max(int(round(0.04 / (each_image or 1), -2)), 200, min(5 * data.classes, 500)), 5000),
+            "sample": min(max(int(round(SCOUTING / (each_image or 1), -2)), 200, min(5 * data.classes, 500)), 5000),
             "seconds": {name: {k: float(f"{v:.3g}") for k, v in speed if v} for name, (_, speed) in found.items()},
         }
         params = own_params(path, data, stored, {name: own for name, (own, _) in found.items()}, budget)
