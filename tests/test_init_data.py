@@ -95,7 +95,7 @@ def test_what_the_survey_finds_reaches_the_study(tmp_path, machine):
         (0.01, 96, "No study of these images is smaller", "Scouting"),
         (0.1, 128, "Scouting convnext, dinov2, mobilenet", "Fine-tuning convnext"),
         (0.25, 128, "Fine-tuning convnext_tuned (", "Fine-tuning convnext_tuned, dinov2_tuned"),
-        (1.5, 160, "Comparing methods on convnext, up to 20 seeds", "_base"),
+        (1, 160, "Comparing methods on convnext, up to 20 seeds", "_base"),
         (500, 224, "Comparing methods on convnext_tuned", "No study"),
     ],
 )
