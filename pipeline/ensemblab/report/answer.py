@@ -55,7 +55,9 @@ def headline(findings: Findings) -> str:
     wins, losses = _clauses(found, BETTER, "beats", "beat"), _clauses(found, WORSE, "loses to", "lose to")
     if wins and all((c.arm.ratio("epochs", c.baseline) or 1) > 1 for c in found if c.difference.verdict == BETTER):
         wins[0] = f"Only {wins[0]}"
-    return "; ".join([*(wins or [f"No method is shown to beat {baselines}"]), *losses]) + "."
+    models = (c.arm.setting.model_label for c in found)  # a budget may have compared others than its best
+    where = f"On {joined(models, most=NAMED)}: " if findings.plan.budget else ""
+    return where + "; ".join([*(wins or [f"No method is shown to beat {baselines}"]), *losses]) + "."
 
 
 def _clauses(comparisons: Sequence[Comparison], verdict: str, singular: str, plural: str) -> list[str]:
@@ -114,7 +116,7 @@ def advise(findings: Findings) -> Iterator[Advice]:
             doubts and f"Do not rely on it. {doubts}",
             [*remarks, *_remarks(findings, model)],
             _decision(model.decision) if model.decision else "",
-            "Class" if len(tested) <= CLASSES else f"The {CLASSES} weakest of {len(tested):,} classes",
+            "Class" if len(tested) <= CLASSES else f"The {CLASSES} weakest of {len(tested):,}",
             [
                 (r["class"], f"{r['images']:,}", _percent(r["recall"]), _percent(r["precision"]))
                 for r in tested[:CLASSES]

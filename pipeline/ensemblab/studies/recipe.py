@@ -36,7 +36,7 @@ def own_params(
         last = {"models": frozen, "restore_best": False}  # the last epoch, as plain training has
         arms |= {"probe": {"models": frozen, "seeds": 1}, "dropout": last, "ste_dropout": last}
     if others:
-        arms |= {"finetune": {"method": "plain", "label": "Untuned training", "models": others, "seeds": 5}}
+        arms |= {"finetune": {"method": "plain", "label": "Default recipe", "models": others, "seeds": 5}}
         arms |= {"ema": {"models": others, "seeds": 5}}
     return {
         "title": f"Ensembles on {name}",
