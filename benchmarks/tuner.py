@@ -16,11 +16,11 @@ import numpy as np
 from scipy.stats import qmc
 
 from ensemblab.commands import dvc
-from ensemblab.config.choices import TrialScore
-from ensemblab.config.search import ANY_RATE, Point, Range
+from ensemblab.config.plan import TrialScore
+from ensemblab.config.settings import ANY_RATE, Point, Range
 from ensemblab.config.specs import Search
+from ensemblab.schedule.tuning import Ladder
 from ensemblab.studies.scaffold import create_study
-from ensemblab.tuning.ladder import Ladder
 
 NOISE = 0.5  # points, between two trials of the same settings
 GRID = [float(f"{0.01 * 10 ** (step / 4):.3g}") for step in range(-2, 9) if step]

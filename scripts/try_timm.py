@@ -25,9 +25,8 @@ from torch.overrides import TorchFunctionMode
 
 from ensemblab import build_model, fold, split_classifier, use_ste
 from ensemblab.errors import UserError
-from ensemblab.models.classifier import linear_maps
 from ensemblab.models.dry_run import try_model
-from ensemblab.models.surgery import shape_as_folded
+from ensemblab.models.surgery import linear_maps, shape_as_folded
 from ensemblab.models.weights import load_body
 
 CLASSES, IMAGES = 7, 3

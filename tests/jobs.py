@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import torch
 
-from ensemblab.config.methods import METHODS
+from ensemblab.config.catalog import METHODS
 from ensemblab.config.plan import read_plan, write_plan
 from ensemblab.data.store import read_data
 from ensemblab.errors import Diverged
@@ -15,18 +15,19 @@ from ensemblab.methods import built_in, method_class
 from ensemblab.methods.predictors import method_of
 from ensemblab.plan.load import load_params
 from ensemblab.plan.planner import make_plan
+from ensemblab.runs.folder import weights_file
 from ensemblab.schedule.phases import aggregate
 from ensemblab.schedule.placement import Resources
 from ensemblab.schedule.policy import Policy
 from ensemblab.sources.prepare import prepare
-from ensemblab.training import checkpoint, provenance
+from ensemblab.training import checkpoint
+from ensemblab.training.checkpoint import WeightStore
 from ensemblab.training.context import JobContext
 from ensemblab.training.device import set_up
 from ensemblab.training.features import with_features
 from ensemblab.training.job import run_job
 from ensemblab.training.loop import Trainer
 from ensemblab.training.optimizer import Optimizer
-from ensemblab.training.weights import WeightStore
 from studies import tiny_params
 
 
@@ -101,7 +102,8 @@ def tune_and_train(study):
 
 
 def trainer_of(study, job, scratch, runtime=None, method=None, graphs=None):
-    data, teacher = read_data(study.data(job.dataset)), provenance.teacher_weights(study, job)
+    data = read_data(study.data(job.dataset))
+    teacher = job.teacher and weights_file(study.run(job.teacher.run), job.teacher.weights)
     if job.network.frozen:
         data = with_features(study, job, data, torch.device("cpu"))[0]
     bench = JobContext(job, data, runtime or set_up(job.precision), WeightStore(scratch), study.networks, teacher)

@@ -7,17 +7,14 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from ensemblab.analysis.results import as_frame, collect_results
-from ensemblab.config.catalog import SOURCES
-from ensemblab.config.methods import METHODS
-from ensemblab.data.about import About, about_file
+from ensemblab.config.catalog import METHODS, SOURCES
 from ensemblab.data.preprocessing import Preprocessing
-from ensemblab.data.store import create_split, read_data, seal
+from ensemblab.data.store import About, about_file, create_split, read_data, seal
 from ensemblab.plan.params import Params
 from ensemblab.plan.planner import make_plan
 from ensemblab.runs import scores
-from ensemblab.runs.folder import read_run, write_run
+from ensemblab.runs.folder import Divergence, Environment, Inputs, Outcome, Record, read_run, write_run
 from ensemblab.runs.planned import read_planned
-from ensemblab.runs.record import Divergence, Environment, Inputs, Outcome, Record
 from ensemblab.study import Study
 
 SHAPE = (8, 8, 3)

@@ -15,9 +15,8 @@ from ensemblab import SplitHeads, STELinear, build_model, fold, split_classifier
 from ensemblab.config.settings import Network
 from ensemblab.errors import UserError
 from ensemblab.models.build import build_network
-from ensemblab.models.classifier import classifier_names
 from ensemblab.models.dry_run import dry_run_network, try_model
-from ensemblab.models.surgery import hidden_layers, replace_dropout
+from ensemblab.models.surgery import classifier_names, hidden_layers, replace_dropout
 from scripts.try_timm import try_uses
 
 HAS_TINYNEXT = pytest.mark.skipif(not timm.is_model("tinynext_t"), reason="new in timm 1.0.32")

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from ensemblab.config.methods import METHODS
+from ensemblab.config.catalog import METHODS
 from ensemblab.methods.sgd import Sgd
 from ensemblab.training.checkpoint import Checkpoints
 from ensemblab.training.device import Runtime

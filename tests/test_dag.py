@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from ensemblab.config.methods import PHASES
+from ensemblab.config.catalog import PHASES
 from ensemblab.errors import UserError
 from ensemblab.plan.load import read_yaml
 from ensemblab.report.build import build_report

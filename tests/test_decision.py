@@ -15,16 +15,16 @@ from PIL import Image
 from scipy.stats import binomtest
 
 from ensemblab import load_export
-from ensemblab.analysis import decision
-from ensemblab.config.decision import Decision
+from ensemblab.analysis import recommendation
+from ensemblab.config.sections import Decision
 from ensemblab.data.store import read_data
 from ensemblab.errors import UserError
 from ensemblab.export.predictor import write_predictions
 from ensemblab.export.write import export_run
 from ensemblab.plan.load import load_params
 from ensemblab.report.build import build_report
-from ensemblab.runs.ensembles import Member
 from ensemblab.runs.folder import read_run
+from ensemblab.runs.planned import Member
 from ensemblab.schedule.phases import train_phase
 from ensemblab.schedule.placement import Resources
 from jobs import prepared, tune_and_train
@@ -45,7 +45,7 @@ def test_the_target_is_met_on_average_from_few_images(tmp_path, asked):
             arrays[f"{split}_labels"] = np.ones(count, np.int64)
             arrays[f"{split}_logits"] = rng.normal(size=(count, 3)).astype("f4")
         rewrite(study, job.name, arrays)
-        found = decision.tested(Decision(**asked), [Member.whole(job)], {job.name: read_run(study.run(job.name))})
+        found = recommendation.tested(Decision(**asked), [Member.whole(job)], {job.name: read_run(study.run(job.name))})
         reached.append(found.reached)
     assert np.mean(reached) == pytest.approx(0.9, abs=0.015)
     assert found.interval == pytest.approx(binomtest(round(200 * found.reached), 200).proportion_ci())

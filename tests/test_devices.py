@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch import nn
 
-from ensemblab.config.methods import METHODS
+from ensemblab.config.catalog import METHODS
 from ensemblab.errors import UserError, plain_errors
 from ensemblab.methods.batch_ensemble import EveryMember
 from ensemblab.runs.folder import read_run

@@ -15,8 +15,8 @@ from sklearn import metrics
 
 from ensemblab.analysis.findings import analyse
 from ensemblab.cli.studies import init
-from ensemblab.config.evaluation import CORRUPTIONS, SEVERITIES
 from ensemblab.config.plan import write_plan
+from ensemblab.config.sections import CORRUPTIONS, SEVERITIES
 from ensemblab.data.store import read_data
 from ensemblab.errors import UserError
 from ensemblab.evaluation.corruptions import corrupt
@@ -268,7 +268,7 @@ def test_a_change_scores_only_what_is_new_and_the_report_refuses_stale_answers(f
 def test_weights_that_are_not_those_scored_are_refused(field, study):
     shutil.rmtree(study.evaluation / PLAIN)
     shutil.copytree(study.run("toy/cnn/plain/seed2") / "weights", study.run(PLAIN) / "weights", dirs_exist_ok=True)
-    with pytest.raises(UserError, match=f"{PLAIN} cannot be evaluated"):
+    with pytest.raises(UserError, match=f"{PLAIN} no longer gives the logits"):
         evaluate(study, field[1], Resources(jobs=1))
 
 

@@ -115,6 +115,6 @@ def test_a_network_that_branches_on_its_data_is_refused(copied, tmp_path):
     edit_params(study, models__cnn={"arch": "branching:mine", "epochs": 5, "lr": 0.01})
     plan = prepared(study)
     train(study, plan, job_of(plan, "sgd"))
-    with pytest.raises(UserError, match=f"torch.export cannot trace {SGD}: .*data-dependent"):
+    with pytest.raises(UserError, match=f"torch.export cannot trace {SGD} .*data-dependent"):
         export_run(study, SGD, tmp_path / "model")
     assert not (tmp_path / "model").exists()

@@ -8,9 +8,8 @@ from PIL import Image
 from ensemblab.analysis.findings import analyse
 from ensemblab.analysis.verdicts import Paired, Sample, compare
 from ensemblab.config.specs import DataSpec
-from ensemblab.data import folds
-from ensemblab.data.about import read_about
-from ensemblab.data.store import read_data
+from ensemblab.data import subsets
+from ensemblab.data.store import read_about, read_data
 from ensemblab.errors import UserError
 from ensemblab.export.write import export_run
 from ensemblab.plan.load import load_params
@@ -44,7 +43,7 @@ def test_each_image_is_tested_once_and_no_group_is_on_both_sides(tmp_path):
     groups = np.arange(150) // 3
     labels = (groups % 5 == 0).astype(int)
     folder = patients(tmp_path, labels, groups, 4, validation=0.2)
-    each = [folds.read_fold(folder, fold) for fold in (1, 2, 3, 4)]
+    each = [subsets.read_fold(folder, fold) for fold in (1, 2, 3, 4)]
     tested, val = [number for data in each for number in numbers(data.test)], numbers(read_data(folder).val)
     assert sorted(tested + val) == list(range(150))
     for data in each:
@@ -59,7 +58,7 @@ def test_each_image_is_tested_once_and_no_group_is_on_both_sides(tmp_path):
     assert np.ptp([np.bincount(data.test.labels) for data in each], axis=0).max() <= 3  # one group
     about = read_about(folder)
     assert about.test_names == [f"{number}.png" for number in tested]
-    assert folds.tested_images(folder)[:, 0, 0, 0].tolist() == tested
+    assert subsets.tested_images(folder)[:, 0, 0, 0].tolist() == tested
     assert (
         len(set(zip(about.test_groups, groups[tested], strict=True))) == len(set(about.test_groups)) == len(tested) // 3
     )
@@ -69,7 +68,7 @@ def test_identical_images_share_a_fold_and_split_seed_deals_anew(tmp_path):
     greys, dealt = (np.arange(40) // 2).tolist(), []
     for seed in (0, 0, 1):
         folder = patients(tmp_path, np.arange(40) // 20, [""] * 40, 5, greys, validation=0, split_seed=seed)
-        each = [folds.read_fold(folder, fold) for fold in range(1, 6)]
+        each = [subsets.read_fold(folder, fold) for fold in range(1, 6)]
         assert not any(set(numbers(data.train)) & set(numbers(data.test)) for data in each)
         dealt.append([set(numbers(data.test)) for data in each])
     assert dealt[0] == dealt[1] != dealt[2]

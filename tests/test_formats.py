@@ -15,11 +15,11 @@ import pytest
 from safetensors.numpy import load_file
 
 from ensemblab.analysis.findings import analyse
-from ensemblab.config.evaluation import Evaluate
+from ensemblab.config.catalog import METHODS
 from ensemblab.config.keys import key
-from ensemblab.config.methods import METHODS
-from ensemblab.config.pin import read_pin
+from ensemblab.config.numerics import read_pin
 from ensemblab.config.plan import read_plan
+from ensemblab.config.sections import Evaluate
 from ensemblab.errors import UserError
 from ensemblab.evaluation.evaluate import due_evaluations, evaluate
 from ensemblab.export.predictor import write_predictions

@@ -9,7 +9,7 @@ from PIL import Image
 from ruamel.yaml import YAML
 
 from ensemblab.cli.studies import init
-from ensemblab.config.budget import Speed
+from ensemblab.config.sections import Speed
 from ensemblab.errors import UserError
 from ensemblab.plan.load import load_params, parse_params, read_yaml
 from ensemblab.plan.planner import make_plan

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ensemblab.config.choices import TrialScore
-from ensemblab.config.search import ANY_RATE, Range
+from ensemblab.config.plan import TrialScore
+from ensemblab.config.settings import ANY_RATE, Range
 from ensemblab.config.specs import Search
-from ensemblab.tuning.ladder import Ladder
+from ensemblab.schedule.tuning import Ladder
 
 
 def climb(surface, count, space=None, following=(), spare=True, **written):

@@ -8,8 +8,7 @@ import timm
 import torch
 from safetensors.torch import load_file, save_file
 
-from ensemblab.config.search import Range
-from ensemblab.config.settings import Recipe
+from ensemblab.config.settings import Range, Recipe
 from ensemblab.data.store import read_data
 from ensemblab.errors import UserError
 from ensemblab.export.predictor import Description, Part, Predictor

@@ -8,10 +8,9 @@ from torch.nn import functional as F
 from ensemblab import SplitHeads, STELinear, build_model, fold, ine_loss, split_classifier, use_ste
 from ensemblab.config.catalog import ARCHITECTURES
 from ensemblab.errors import UserError
-from ensemblab.models.classifier import classifier_names, classifier_shape, dense_layers
-from ensemblab.models.plain import SlidingPool
+from ensemblab.models.architectures import SlidingPool
 from ensemblab.models.ste import keep_mask
-from ensemblab.models.surgery import replace_dropout
+from ensemblab.models.surgery import classifier_names, classifier_shape, dense_layers, replace_dropout
 
 
 @pytest.fixture(autouse=True)

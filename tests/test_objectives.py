@@ -8,7 +8,7 @@ from torch import nn
 
 from ensemblab import ine_loss
 from ensemblab.methods.transfer import L2Sp, StartingPoint
-from ensemblab.training import schedules
+from ensemblab.training import optimizer
 from ensemblab.training.metrics import kl_between_students, kl_teacher_student
 
 HEADS = torch.tensor([[[2.0, 0, -1], [0, 1, 1]], [[1, 1, 0], [-2, 3, 0]]])
@@ -76,9 +76,9 @@ def test_the_l2sp_gradient_is_a_times_the_drift_and_b_times_the_head():
 
 
 def test_schedules_at_their_corners():
-    plateau = [schedules.plateau_decay(t, 0.1, 0.001) for t in (0, 0.5, 0.7, 0.9, 1)]
+    plateau = [optimizer.plateau_decay(t, 0.1, 0.001) for t in (0, 0.5, 0.7, 0.9, 1)]
     assert plateau == pytest.approx([0.1, 0.1, 0.0505, 0.001, 0.001])
-    cycle = [schedules.triangle(u, 0.01, 0.0005) for u in (0, 0.25, 0.5, 0.75, 1, 1.5)]
+    cycle = [optimizer.triangle(u, 0.01, 0.0005) for u in (0, 0.25, 0.5, 0.75, 1, 1.5)]
     assert cycle == pytest.approx([0.01, 0.00525, 0.0005, 0.00525, 0.01, 0.0005])
-    assert [schedules.inverse_time(step, 0.01, 3e-4) for step in (0, 10_000)] == pytest.approx([0.01, 0.0025])
-    assert [schedules.step_decay(step, 9000, 0.01) for step in (0, 5999, 6000)] == pytest.approx([0.01, 0.01, 0.001])
+    assert [optimizer.inverse_time(step, 0.01, 3e-4) for step in (0, 10_000)] == pytest.approx([0.01, 0.0025])
+    assert [optimizer.step_decay(step, 9000, 0.01) for step in (0, 5999, 6000)] == pytest.approx([0.01, 0.01, 0.001])

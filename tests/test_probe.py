@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from ensemblab.errors import UserError
 from ensemblab.export.write import export_run
 from ensemblab.methods.probe import STRENGTHS
-from ensemblab.models.classifier import output_layers
+from ensemblab.models.surgery import output_layers
 from ensemblab.plan.load import parse_params
 from ensemblab.plan.planner import make_plan
 from ensemblab.report.build import build_report

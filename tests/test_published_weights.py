@@ -12,10 +12,9 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from ensemblab.config.keys import key
-from ensemblab.data.augmentation import resized_crop
 from ensemblab.data.preprocessing import Preprocessing
 from ensemblab.data.store import read_data
-from ensemblab.data.transforms import Transform
+from ensemblab.data.transforms import Transform, resized_crop
 from ensemblab.errors import UserError
 from ensemblab.export.predictor import load_export
 from ensemblab.export.write import export_run

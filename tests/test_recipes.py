@@ -16,17 +16,15 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as TF
 
 from ensemblab import Method
-from ensemblab.config.methods import METHODS
+from ensemblab.config.catalog import METHODS
 from ensemblab.config.settings import Recipe
-from ensemblab.data.augmentation import ONE, Augmentation, draw_boxes, draw_mixtures
 from ensemblab.data.feed import Feed
 from ensemblab.data.preprocessing import Preprocessing
 from ensemblab.data.store import Split
-from ensemblab.data.transforms import Transform
-from ensemblab.models.classifier import Body
+from ensemblab.data.transforms import ONE, Augmentation, Transform, draw_boxes, draw_mixtures
+from ensemblab.models.surgery import Body
 from ensemblab.training.checkpoint import Checkpoints
-from ensemblab.training.optimizer import Optimizer
-from ensemblab.training.schedules import scheduled
+from ensemblab.training.optimizer import Optimizer, scheduled
 from jobs import changed, job_of, trainer_of
 from tape import Tapes
 

@@ -4,8 +4,7 @@ import pytest
 
 from ensemblab.analysis.findings import analyse
 from ensemblab.analysis.tuning import trials_frame
-from ensemblab.config.choices import TrialScore, Tuned
-from ensemblab.config.plan import write_choices
+from ensemblab.config.plan import TrialScore, Tuned, write_choices
 from ensemblab.report.figures.points import tuning_charts
 from ensemblab.report.notes import caveats
 from ensemblab.report.tables.scores import tuning_table

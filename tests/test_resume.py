@@ -9,10 +9,10 @@ import sys
 import numpy as np
 import pytest
 
-from ensemblab.config.methods import METHODS
+from ensemblab import files
+from ensemblab.config.catalog import METHODS
 from ensemblab.config.numerics import Numerics
 from ensemblab.errors import plain_errors
-from ensemblab.runs import files
 from ensemblab.runs.folder import read_run
 from ensemblab.runs.live import live_files, read_live
 from ensemblab.training import checkpoint

@@ -5,8 +5,8 @@ import shutil
 import numpy as np
 import pytest
 
+from ensemblab.analysis.comparisons import LOOKS, looks_text, undecided_arms
 from ensemblab.analysis.findings import analyse
-from ensemblab.analysis.second_look import LOOKS, looks_text, undecided_arms
 from ensemblab.errors import UserError
 from ensemblab.report.notes import caveats, verdict_notes
 from synthetic import diverge, finished_study, params, rewrite

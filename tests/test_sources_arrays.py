@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 from ensemblab.config.specs import DataSpec
-from ensemblab.data.about import read_about
 from ensemblab.data.splits import sample
-from ensemblab.data.store import SPLITS, read_data
+from ensemblab.data.store import SPLITS, read_about, read_data
 from ensemblab.errors import UserError
 from ensemblab.sources.listing import Listing
 from ensemblab.sources.npz import list_npz

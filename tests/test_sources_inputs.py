@@ -4,13 +4,12 @@ import os
 
 import pytest
 
-from ensemblab.config.outputs import StageFolders
 from ensemblab.config.specs import DataSpec
 from ensemblab.data.store import read_info
 from ensemblab.errors import UserError
 from ensemblab.plan.load import load_params, read_yaml
 from ensemblab.sources import prepare, watch
-from ensemblab.study import Study
+from ensemblab.study import StageFolders, Study
 from studies import REPOSITORY, as_yaml, edit_params, make_study, run, tiny_params
 from test_sources_dvc import data_study, repro
 from test_sources_photos import paint

@@ -7,8 +7,7 @@ import pytest
 from PIL import Image
 
 from ensemblab.config.specs import DataSpec
-from ensemblab.data.about import read_about
-from ensemblab.data.store import SPLITS, read_data
+from ensemblab.data.store import SPLITS, read_about, read_data
 from ensemblab.errors import UserError
 from ensemblab.sources.own import Survey, survey
 from ensemblab.sources.prepare import prepare

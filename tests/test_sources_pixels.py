@@ -12,8 +12,7 @@ from ruamel.yaml import YAML
 
 from ensemblab.analysis.results import required_array
 from ensemblab.config.specs import DataSpec
-from ensemblab.data.about import read_about
-from ensemblab.data.store import read_data
+from ensemblab.data.store import read_about, read_data
 from ensemblab.errors import UserError
 from ensemblab.export.predictor import write_predictions
 from ensemblab.export.write import export_run

@@ -11,9 +11,8 @@ import pytest
 import torch
 
 from ensemblab.config.plan import read_plan
-from ensemblab.data.about import read_about
 from ensemblab.data.feed import Feed
-from ensemblab.data.store import array_file, create_split, read_data, read_info
+from ensemblab.data.store import array_file, create_split, read_about, read_data, read_info
 from ensemblab.data.transforms import Transform
 from ensemblab.errors import UserError
 from ensemblab.sources.prepare import prepare

@@ -10,13 +10,11 @@ import pytest
 from PIL import Image, ImageEnhance, ImageOps
 
 from ensemblab.config.specs import DataSpec
-from ensemblab.data.about import read_about
-from ensemblab.data.folds import read_fold
-from ensemblab.data.store import SPLITS, read_data, read_info
+from ensemblab.data.store import SPLITS, read_about, read_data, read_info
+from ensemblab.data.subsets import read_fold, without_test
 from ensemblab.errors import UserError
 from ensemblab.sources.prepare import SAMPLE, prepare
 from ensemblab.study import Study
-from ensemblab.tuning.data import without_test
 
 
 def picture(number, side=64):

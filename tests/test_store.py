@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from ensemblab.cli.app import app
-from ensemblab.config.methods import PHASES
+from ensemblab.config.catalog import PHASES
 from ensemblab.config.plan import read_plan
 from ensemblab.errors import UserError
 from ensemblab.runs.folder import read_run

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from ensemblab.errors import UserError
-from ensemblab.runs.record import Outcome, Record
+from ensemblab.runs.folder import Outcome, Record
 from ensemblab.schedule.placement import Resources
 from ensemblab.study import Study
 from ensemblab.sweeps.experiments import (

@@ -12,11 +12,10 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from ensemblab.cli import tracking as cli
+from ensemblab.cli import results as cli
 from ensemblab.errors import UserError, without_credentials
-from ensemblab.runs.folder import read_run, write_run
+from ensemblab.runs.folder import Progress, read_run, write_run
 from ensemblab.runs.live import live_file, live_files, owner_lock, publish
-from ensemblab.runs.record import Progress
 from ensemblab.tracking.mirror import TEXT, curve_name, metric_name
 from ensemblab.tracking.store import open_store
 from ensemblab.tracking.sync import sync, sync_live
@@ -46,9 +45,7 @@ def assert_mirrored(store, folder):
 
 def unfinished(study, name, epochs):
     run = read_run(study.run(name))
-    return Progress(
-        record=run.record.model_copy(update={"status": "running", "outcome": None}), history=run.history()[:epochs]
-    )
+    return run.record.model_copy(update={"status": "running", "outcome": None}), run.history()[:epochs]
 
 
 def test_sync_logs_every_run_curve_and_number_and_a_second_writes_nothing(tmp_path):
@@ -104,7 +101,7 @@ def test_a_job_appears_live_is_marked_when_killed_and_continues_with_no_step_twi
     store, stored = open_store(study), read_run(study.run(SGD))
     for epochs in (3, 5):
         with owner_lock(live_file(study, stored.record.uid)):
-            publish(study, unfinished(study, SGD, epochs))
+            publish(study, *unfinished(study, SGD, epochs))
             sync_live(study, store)
             run = by_name(store)[SGD]
             assert (run.info.status, len(curve(store, run, "train_loss"))) == ("RUNNING", epochs)
@@ -128,7 +125,7 @@ def test_a_diverged_job_is_marked_failed_and_curves_of_test_images_say_so(study)
 STAGE = """
 import json, os, sys
 from ensemblab.runs.live import live_file, owner_lock, publish
-from ensemblab.runs.record import Progress
+from ensemblab.runs.folder import Progress
 from ensemblab.study import Study
 from ensemblab.tracking import follower
 study = Study.here()

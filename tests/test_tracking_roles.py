@@ -9,11 +9,10 @@ import pytest
 
 from ensemblab.runs.folder import read_run
 from ensemblab.runs.live import live_file, owner_lock, publish
-from ensemblab.runs.record import Progress
 from ensemblab.study import Study
+from ensemblab.tracking.experiment import allowed_changes
 from ensemblab.tracking.store import open_store
 from ensemblab.tracking.sync import sync
-from ensemblab.tracking.tags import allowed_changes
 from mirrored import INE, artifact, by_name, made_up, sweep, with_store
 
 PARENT, NOTE = "mlflow.parentRunId", "mlflow.note.content"
@@ -157,7 +156,7 @@ def test_a_job_in_training_takes_its_name_and_the_report_stops_being_current(stu
     record = read_run(study.run(name)).record
     record = record.model_copy(update={"uid": "f" * 32, "status": "running", "outcome": None, "started": 4e9})
     shutil.rmtree(study.run(name))
-    publish(study, Progress(record=record))
+    publish(study, record, [])
     with owner_lock(live_file(study, record.uid)):
         sync(study, store)
     runs = by_name(store)

@@ -9,7 +9,7 @@ from contextlib import closing
 
 import pytest
 
-from ensemblab.cli import tracking as cli
+from ensemblab.cli import results as cli
 from ensemblab.errors import UserError
 from ensemblab.study import Study
 from ensemblab.tracking.server import admitted
@@ -52,7 +52,7 @@ def test_a_moved_or_copied_study_keeps_its_runs_and_artifacts_to_itself(synced, 
 
 
 def test_a_sync_with_nothing_new_loads_no_mlflow_and_any_change_is_noticed(synced, monkeypatch):
-    program = "import sys; sys.modules['mlflow'] = None; from ensemblab.cli.tracking import sync; sync()"
+    program = "import sys; sys.modules['mlflow'] = None; from ensemblab.cli.results import sync; sync()"
     said = subprocess.run([sys.executable, "-c", program], cwd=synced.root, capture_output=True, text=True)
     assert said.stdout == "MLflow was up to date already.\n", said.stderr
     store = open_store(synced)

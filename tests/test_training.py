@@ -8,7 +8,7 @@ from scipy.special import softmax
 from torch.nn import functional as F
 
 from ensemblab import build_model
-from ensemblab.config.methods import METHODS
+from ensemblab.config.catalog import METHODS
 from ensemblab.errors import UserError
 from ensemblab.runs.folder import read_run, weights_file
 from ensemblab.runs.planned import read_planned

@@ -9,11 +9,11 @@ import pytest
 from ruamel.yaml import YAML
 
 from ensemblab.cli import studies as cli
-from ensemblab.config.choices import read_choices
 from ensemblab.config.keys import key
-from ensemblab.config.plan import read_plan
-from ensemblab.config.search import ANY_RATE, Range
+from ensemblab.config.plan import read_choices, read_plan
+from ensemblab.config.settings import ANY_RATE, Range
 from ensemblab.data.store import Data, Split
+from ensemblab.data.subsets import without_test
 from ensemblab.errors import UserError
 from ensemblab.plan.load import parse_params
 from ensemblab.plan.planner import make_plan
@@ -24,7 +24,6 @@ from ensemblab.studies.scaffold import presets
 from ensemblab.study import Study
 from ensemblab.tracking.store import open_store
 from ensemblab.tracking.sync import sync
-from ensemblab.tuning.data import without_test
 from jobs import every_family, tune_and_train, with_other_methods
 from studies import edit_params, make_study, tiny_params, write_npz
 

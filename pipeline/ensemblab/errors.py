@@ -63,6 +63,18 @@ def explain(error: BaseException) -> str | None:
 
 
 @contextmanager
+def refusing(fault: str, remedy: str = "") -> Iterator[None]:
+    """Around a network's code, or a library's attempt to trace it. Either can raise anything."""
+    try:
+        yield
+    except Exception as error:
+        if explain(error):
+            raise
+        reason = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        raise UserError(f"{fault} ({type(error).__name__}: {reason}). {remedy}".strip()) from error
+
+
+@contextmanager
 def plain_errors() -> Iterator[None]:
     """End the process with a short message for whatever `explain` knows, unless ENSEMBLAB_TRACEBACK is set."""
     try:

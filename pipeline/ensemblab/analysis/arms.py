@@ -1,7 +1,8 @@
-"""Results gathered over seeds. An arm is a method or a variant of one, in a setting: a data set and a model."""
+"""Results and curves over seeds. An arm is a method or a variant of one, in a setting: a data set and a model."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from math import inf
 from statistics import fmean, stdev
 from typing import Any, TypeVar
 
@@ -9,14 +10,18 @@ import numpy as np
 
 from ensemblab.analysis.metrics import Predictions
 from ensemblab.analysis.results import Result, arm_key, scores_of
-from ensemblab.config.folds import whole_model
-from ensemblab.config.methods import MethodInfo
-from ensemblab.config.specs import Job, Plan
-from ensemblab.runs.ensembles import ensembles
-from ensemblab.runs.folder import Run
+from ensemblab.config.catalog import MethodInfo
+from ensemblab.config.specs import Job, Plan, whole_model
+from ensemblab.runs.folder import Row, Run
+from ensemblab.runs.planned import ensembles
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
+Histories = Mapping[str, list[Row]]  # by run name
+Curve = dict[float, list[float]]  # for each epoch, each seed's value
+
+# Where a method predicts with something other than its current weights, the history has a column for that.
+COMBINED = {"heldout_accuracy": ("average_accuracy", "ensemble_accuracy"), "heldout_nll": ("average_nll",)}
 
 
 @dataclass(frozen=True)
@@ -172,3 +177,25 @@ def _joined(folds: list[Result]) -> Result:
     }
     name, runs = first.run.replace(f"/{first.model}/", f"/{model}/"), tuple(run for fold in folds for run in fold.runs)
     return replace(first, **values, model=model, run=name, runs=runs, folds=tuple(folds))
+
+
+def own_runs(arm: Arm) -> list[str]:
+    """Of each seed and fold, as long as its history follows the same images as the first's."""
+    records = [each.runs[0].record for result in arm.results for each in result.folds or [result]]
+    return [record.job.name for record in records if record.heldout == records[0].heldout]
+
+
+def curve(histories: Histories, runs: Sequence[str], metric: str, combined: bool = False) -> Curve:
+    """At the epochs in which all the runs measured the metric.
+
+    If `combined`, it follows SWA's average or FGE's ensemble from the first epoch that has one.
+    """
+    columns = []
+    for run in runs:
+        found: dict[float, float] = {}
+        for name in (metric, *COMBINED.get(metric, ()) * combined):
+            later = {row["epoch"]: row[name] for row in histories[run] if name in row}
+            start = min(later, default=inf)
+            found = {epoch: value for epoch, value in found.items() if epoch < start} | later
+        columns.append(found)
+    return {x: [column[x] for column in columns] for x in columns[0] if all(x in column for column in columns)}

@@ -1,7 +1,7 @@
 """`best`: the runs that predict best together. The choice sees only validation data and the first look's seeds."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from statistics import fmean
 
@@ -10,14 +10,12 @@ from numpy.typing import NDArray
 
 from ensemblab.analysis.arms import grouped
 from ensemblab.analysis.calibration import fit_temperature
-from ensemblab.analysis.logits import Logits, blocks, of_members, pooled, stored, votes
-from ensemblab.analysis.metrics import Floats, Predictions
+from ensemblab.analysis.metrics import Floats, Logits, Predictions, blocks, of_members, pooled, stored, votes
 from ensemblab.analysis.results import required_array
 from ensemblab.analysis.verdicts import Sample
-from ensemblab.config.folds import whole_model
-from ensemblab.config.specs import Plan
-from ensemblab.runs.ensembles import Member
+from ensemblab.config.specs import Plan, whole_model
 from ensemblab.runs.folder import Run
+from ensemblab.runs.planned import Member
 from ensemblab.runs.scores import log_probabilities
 
 BEST = "best"
@@ -43,10 +41,14 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Best:
-    """`score` is on validation images, in percent. The first member is the best single network."""
+    """`score` is on validation images, in percent. The first member is the best single network.
+
+    If its arm `tied` with another, NLL decided.
+    """
 
     members: list[Member]
     score: float
+    tied: bool = False
 
 
 class Selector:
@@ -73,8 +75,17 @@ class Selector:
                 self._known[run.record.uid] = self._candidate(run)
             if candidate := self._known[run.record.uid]:
                 found.setdefault(run.record.job.dataset, []).append(candidate)
+        return {name: self._among(each) for name, each in found.items()}
+
+    def _among(self, candidates: Sequence[Candidate]) -> Best:
+        """The best seed of the best single-network arm, to which each model offers its runs of lowest NLL."""
+        singles = [each for each in candidates if len(each.run.outcome.networks) == 1] or candidates
+        arms = grouped(singles, lambda each: _arm(each.run)).values()
+        first, scores = max(max(arms, key=lambda runs: _merit(*runs)), key=_merit), [_merit(*runs)[0] for runs in arms]
+        models = grouped(sorted(candidates, key=lambda each: each.calibrated), lambda each: each.run.record.job.model)
+        others = [each for ranked in models.values() for each in ranked[:MEMBERS] if each is not first]
         # The folds test on one another's training images, so an ensemble of them could not be scored.
-        return {name: self._select(*_shortlist(each)[: 1 if self.plan.folds else None]) for name, each in found.items()}
+        return replace(self._select(first, *others * (not self.plan.folds)), tied=scores.count(max(scores)) > 1)
 
     def _candidate(self, run: Run) -> Candidate | None:
         if (labels := run.array("val_labels")) is None:
@@ -83,9 +94,7 @@ class Selector:
         found, temperature = Predictions.read(logits, labels), fit_temperature(logits, labels)
         weights = Sample.of(self.plan.score, labels).weights
         calibrated = float(Predictions.read(pooled([logits], [1 / temperature]), labels).nll @ weights)
-        return Candidate(
-            run, weights, np.where(found.correct, 100.0, 0.0), float(found.nll.mean()), temperature, calibrated
-        )
+        return Candidate(run, weights, 100.0 * found.correct, float(found.nll.mean()), temperature, calibrated)
 
 
 def _arm(run: Run) -> tuple[str, str, str]:
@@ -96,14 +105,6 @@ def _arm(run: Run) -> tuple[str, str, str]:
 def _merit(*runs: Candidate) -> tuple[float, float]:
     """Rounded, so that equal counts of right answers tie however they are spread over the seeds."""
     return round(fmean(each.right @ each.weights for each in runs), 9), -fmean(each.nll for each in runs)
-
-
-def _shortlist(candidates: Sequence[Candidate]) -> tuple[Candidate, ...]:
-    """The best seed of the best single-network arm, and then each model's runs with the lowest calibrated NLL."""
-    singles = [each for each in candidates if len(each.run.outcome.networks) == 1] or candidates
-    first = max(max(grouped(singles, lambda each: _arm(each.run)).values(), key=lambda runs: _merit(*runs)), key=_merit)
-    models = grouped(sorted(candidates, key=lambda each: each.calibrated), lambda each: each.run.record.job.model)
-    return first, *(each for ranked in models.values() for each in ranked[:MEMBERS] if each is not first)
 
 
 def _rows(logits: Logits, kept: NDArray[np.bool_]) -> Floats:
@@ -132,9 +133,8 @@ def _select(first: Candidate, *others: Candidate) -> Best:
         shares = {each: own * (1 - share) for each, own in shares.items()} | {added: share}
     if len(shares) > 1:
         members = [Member.whole(each.run.record.job, share / each.temperature) for each, share in shares.items()]
-        right = 100.0 * (
-            votes(of_members(members, {each.run.record.job.name: each.run for each in shares}, "val")) == labels
-        )
+        runs = {each.run.record.job.name: each.run for each in shares}
+        right = 100.0 * (votes(of_members(members, runs, "val")) == labels)
         gains = first.weights * (right - first.right)
         if gains.sum() >= -np.linalg.norm(gains):  # within one standard error
             return Best(members, float(right @ first.weights))

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import minimize_scalar
 
-from ensemblab.analysis.logits import Logits, blocks, pooled, votes
-from ensemblab.analysis.metrics import Labels
+from ensemblab.analysis.metrics import Labels, Logits, blocks, pooled, votes
 from ensemblab.runs import scores
 
 LOG_TEMPERATURES = (np.log(0.01), np.log(100))
@@ -59,9 +58,7 @@ def scaled_nll(outputs: Outputs) -> float:
     if outputs.val is not None and outputs.val_labels is not None:
         return _summed_nll(test, labels, fit_temperature(outputs.val, outputs.val_labels), np.ones(count, bool)) / count
     first = np.random.default_rng(0).permutation(count).argsort() < count / 2
-    return (
-        sum(_summed_nll(test, labels, fit_temperature(test, labels, ~half), half) for half in (first, ~first)) / count
-    )
+    return sum(_summed_nll(test, labels, fit_temperature(test, labels, ~own), own) for own in (first, ~first)) / count
 
 
 def ensemble_nlls(networks: Sequence[Outputs]) -> list[float]:

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ensemblab.analysis.arms import Arm
+from ensemblab.analysis.arms import Arm, Histories, curve
 from ensemblab.analysis.comparisons import sample_of
-from ensemblab.analysis.curves import Histories, curve
 from ensemblab.analysis.results import Result
 from ensemblab.analysis.verdicts import LEVEL, Sample, half_width
-from ensemblab.data.about import About
+from ensemblab.data.store import About
 from ensemblab.runs.folder import Run
 
 GUESSING, UNSTABLE = "No better than guessing", "Unstable training"

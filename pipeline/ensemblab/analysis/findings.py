@@ -3,19 +3,15 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from ensemblab.analysis.arms import Arm, gather_arms
-from ensemblab.analysis.best import Selector
-from ensemblab.analysis.choice import Choice, choose
-from ensemblab.analysis.comparisons import Comparison, compare_arms, read_abouts
-from ensemblab.analysis.curves import Histories
+from ensemblab.analysis.arms import Arm, Histories, gather_arms
+from ensemblab.analysis.comparisons import Comparison, Look, compare_arms, looks_made, read_abouts
 from ensemblab.analysis.doubts import Doubt, find_doubts
-from ensemblab.analysis.recommendation import Recommendation, recommend
+from ensemblab.analysis.recommendation import Choice, Recommendation, choose, recommend
 from ensemblab.analysis.results import Result, collect_results
 from ensemblab.analysis.robustness import with_evaluation
-from ensemblab.analysis.second_look import Look, looks_made
 from ensemblab.analysis.tuning import TunedArm, tuned_arms
 from ensemblab.config.specs import Plan
-from ensemblab.data.about import About, read_names
+from ensemblab.data.store import About, read_names
 from ensemblab.runs.folder import Run
 from ensemblab.runs.planned import read_planned
 from ensemblab.study import Study
@@ -53,12 +49,11 @@ class Findings:
 
     @cached_property
     def choices(self) -> list[Choice]:
-        return choose(self.arms, self.plan)
+        return list(choose(self.arms, self.plan))
 
     @cached_property
     def recommendations(self) -> list[Recommendation]:
-        best = Selector(self.plan).best(self.runs.values())
-        return [recommend(each, best.get(each.arm.setting.dataset), self.runs, self.plan) for each in self.choices]
+        return [recommend(each, self.runs, self.plan) for each in self.choices]
 
     @cached_property
     def names(self) -> dict[str, dict[str, list[str]]]:

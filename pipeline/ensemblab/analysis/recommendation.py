@@ -1,20 +1,94 @@
-"""The model to export for each data set: `best`, with what it costs and what the test images gave."""
+"""The model to export for each data set: `best`, with its decision, its cost and what the test images gave."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.special import betaincinv
 
 from ensemblab.analysis import metrics
-from ensemblab.analysis.best import Best
-from ensemblab.analysis.choice import Choice
-from ensemblab.analysis.decision import Tested, tested
-from ensemblab.analysis.logits import of_members
-from ensemblab.analysis.results import inference_cost, required_array
+from ensemblab.analysis.arms import Arm, grouped
+from ensemblab.analysis.best import Best, Selector
+from ensemblab.analysis.metrics import Predictions, blocks, of_members
+from ensemblab.analysis.results import Result, inference_cost, required_array
+from ensemblab.config.sections import Decision, Rule
 from ensemblab.config.specs import Plan
-from ensemblab.runs.ensembles import Member
+from ensemblab.data.store import CALIBRATION
 from ensemblab.runs.folder import Run
+from ensemblab.runs.planned import Member
+from ensemblab.runs.scores import log_probabilities
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The arm and result of `best`'s first member. `run` is the result's own or, under cross-validation, a fold's.
+
+    Without validation data there is no `best`, and they are merely the data set's first.
+    """
+
+    arm: Arm
+    result: Result
+    run: str
+    best: Best | None
+
+    @property
+    def chosen(self) -> bool:
+        return self.best is not None and self.result.networks == 1
+
+
+def choose(arms: Sequence[Arm], plan: Plan) -> Iterator[Choice]:
+    for dataset, own in grouped(arms, lambda arm: arm.setting.dataset).items():
+        trained = [(a, r, each.runs[0]) for a in own if not a.info.pools for r in a.results for each in r.folds or [r]]
+        best = Selector(plan).best(run for _, _, run in trained).get(dataset)
+        arm, result, run = next(each for each in trained if not best or each[2].record.job == best.members[0].job)
+        yield Choice(arm, result, run.record.job.name, best)
+
+
+@dataclass(frozen=True)
+class Tested:
+    """What a rule gave for the `images` test images that its target is about, as shares.
+
+    `reached` is the recall or coverage, with its exact 95% `interval`. `size` is the mean number of labels in an
+    answer, and `predictions` has the first label of each.
+    """
+
+    rule: Rule
+    images: int
+    reached: float
+    interval: tuple[float, float]
+    size: float
+    predictions: Predictions
+
+
+def set_rule(asked: Decision, members: Sequence[Member], runs: Mapping[str, Run]) -> Rule:
+    """Of n scores, a new image's lies below the k-th lowest with a chance of k / (n + 1) (Vovk et al., 2005)."""
+    run = runs[members[0].job.name]
+    labels = required_array(run, f"{CALIBRATION}_labels")
+    scores = np.sort(
+        -Predictions.read(of_members(members, runs, CALIBRATION), labels).nll[asked.about(run.record.classes, labels)]
+    )
+    rank = math.floor(round((1 - asked.target) * (len(scores) + 1), 9))
+    return Rule(label=asked.label, target=asked.target, threshold=float(scores[rank - 1]), images=len(scores))
+
+
+def tested(asked: Decision, members: Sequence[Member], runs: Mapping[str, Run]) -> Tested:
+    rule, run = set_rule(asked, members, runs), runs[members[0].job.name]
+    logits, labels, classes = of_members(members, runs, "test"), required_array(run, "test_labels"), run.record.classes
+    found = Predictions.read(logits, labels)
+    said, sizes = found.predicted, np.ones(len(labels))
+    for rows in blocks(logits):
+        enough = log_probabilities(logits[rows]) >= rule.threshold
+        if rule.label is None:
+            sizes[rows] = enough.sum(axis=1).clip(min=1)
+        else:
+            said[rows][enough[:, classes.index(rule.label)]] = classes.index(rule.label)
+    about = np.ones(len(labels), bool) if rule.label is None else labels == classes.index(rule.label)
+    hits, count = int((found.correct | (-found.nll >= rule.threshold))[about].sum()), int(about.sum())
+    low = betaincinv(hits, count - hits + 1, 0.025) if hits else 0.0
+    high = betaincinv(hits + 1, count - hits, 0.975) if hits < count else 1.0
+    return Tested(rule, count, hits / max(count, 1), (float(low), float(high)), float(sizes.mean()), found)
 
 
 @dataclass(frozen=True)
@@ -69,7 +143,8 @@ class Recommendation:
         return found
 
 
-def recommend(single: Choice, best: Best | None, runs: Mapping[str, Run], plan: Plan) -> Recommendation:
+def recommend(single: Choice, runs: Mapping[str, Run], plan: Plan) -> Recommendation:
+    best = single.best
     members, test = best.members if best else [Member.whole(runs[single.run].record.job)], single.result.predictions
     if not plan.folds:
         labels = required_array(runs[members[0].job.name], "test_labels")

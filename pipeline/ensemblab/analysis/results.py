@@ -12,12 +12,11 @@ from numpy.typing import NDArray
 
 from ensemblab.analysis import metrics
 from ensemblab.analysis.calibration import Outputs, ensemble_equivalent, ensemble_nlls, ensemble_of, scaled_nll
-from ensemblab.analysis.logits import Logits, stored, stored_members, unusable, votes
-from ensemblab.config.methods import MethodInfo
+from ensemblab.analysis.metrics import Logits, stored, stored_members, unusable, votes
+from ensemblab.config.catalog import MethodInfo
 from ensemblab.config.specs import Job, Plan
-from ensemblab.runs.ensembles import Ensemble, ensembles
-from ensemblab.runs.folder import Run
-from ensemblab.runs.record import Frozen
+from ensemblab.runs.folder import Frozen, Run
+from ensemblab.runs.planned import Ensemble, ensembles
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ensemblab.analysis.metrics import Floats, Predictions, ece, false_positives, placements
 from ensemblab.analysis.results import Result
-from ensemblab.config.evaluation import CORRUPTIONS, SEVERITIES
+from ensemblab.config.sections import CORRUPTIONS, SEVERITIES
 from ensemblab.config.specs import Plan
 from ensemblab.errors import UserError
 from ensemblab.runs.predictions import StoredPredictions, TestSet, planned_test_sets, read_predictions
@@ -98,7 +98,5 @@ def _detected(familiar: Arrays, unfamiliar: Arrays) -> Iterator[tuple[str, float
 def _placements(dataset: str, familiar: Arrays, unfamiliar: Mapping[str, Arrays]) -> dict[str, Floats]:
     """Each image's pull on the mean AUROC (DeLong et al., 1988). Held-out classes go under the empty name."""
     known, strange = familiar["confidence"], {name: arrays["confidence"] for name, arrays in unfamiliar.items()}
-    pulls = {
-        "" if name == dataset else name: placements(-each, -known) / len(strange) for name, each in strange.items()
-    }
+    pulls = {"" if key == dataset else key: placements(-each, -known) / len(strange) for key, each in strange.items()}
     return {dataset: np.mean([placements(known, each) for each in strange.values()], axis=0), **pulls}

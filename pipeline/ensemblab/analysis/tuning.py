@@ -7,10 +7,9 @@ from typing import Any
 import pandas as pd
 
 from ensemblab.analysis.arms import Arm, Setting
-from ensemblab.config.choices import read_choices
-from ensemblab.config.folds import whole_model
-from ensemblab.config.search import Point, Range, Space
-from ensemblab.config.specs import Plan
+from ensemblab.config.plan import read_choices
+from ensemblab.config.settings import Point, Range, Space
+from ensemblab.config.specs import Plan, whole_model
 from ensemblab.errors import UserError
 from ensemblab.study import Study
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ensemblab.cli import deploy, doctor, parallel, studies, tracking
+from ensemblab.cli import parallel, results, studies
 from ensemblab.cli.own_code import defer_to_study, version
 from ensemblab.errors import TRACEBACK, plain_errors
 from ensemblab.schedule.placement import wait_politely
@@ -16,16 +16,16 @@ app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_mar
 app.command()(studies.init)
 app.command()(studies.check)
 app.command()(studies.upgrade)
-app.command()(doctor.doctor)
+app.command()(studies.doctor)
 app.command()(parallel.run)
 app.command()(parallel.train)
 app.command()(parallel.sweep)
 app.command("set")(parallel.set_keys)
 app.command()(parallel.prune)
-app.command()(tracking.ui)
-app.command()(tracking.sync)
-app.command()(deploy.export)
-app.command()(deploy.predict)
+app.command()(results.ui)
+app.command()(results.sync)
+app.command()(results.export)
+app.command()(results.predict)
 
 
 def _print_version(asked: bool) -> None:

@@ -50,7 +50,7 @@ def version() -> str:
         theirs = "".join(re.findall(r'__version__ = "(.*)"', (copy / "__init__.py").read_text(encoding="utf-8")))
         return f"{installed} is installed. This study runs its own copy, {theirs}, in {copy}. See `ensemblab upgrade`."
     if study and study.pin.exists():
-        from ensemblab.config.pin import read_pin
+        from ensemblab.config.numerics import read_pin
 
         if (pin := read_pin(study)) and pin.version != __version__:
             return f"{installed} runs here. This study is pinned to {pin.version}. See `ensemblab upgrade`."

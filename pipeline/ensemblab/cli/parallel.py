@@ -37,7 +37,7 @@ def run(
     ] = None,
 ) -> None:
     """`dvc repro`, with options."""
-    from ensemblab.config.pin import require_pinned
+    from ensemblab.config.numerics import require_pinned
     from ensemblab.runs.store import Store
 
     study, asked = Study.here(), Resources(jobs, per_gpu, threads, scheduler)

@@ -1,16 +1,21 @@
-"""`ensemblab init`, `check` and `upgrade`."""
+"""The commands that set a study up: `init`, `check`, `upgrade` and `doctor`."""
 
 import math
+import platform
 import re
 import shlex
 import sys
-from itertools import groupby
+from collections.abc import Iterable, Sequence
+from itertools import chain, groupby
 from operator import attrgetter
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ensemblab import __version__
+from ensemblab.config.settings import Precision
 from ensemblab.errors import UserError, warn
 from ensemblab.studies.scaffold import create_study, presets, require_room
 from ensemblab.study import Study
@@ -68,7 +73,7 @@ def init(
 
 
 def _decision(recall: str | None, coverage: float | None) -> dict[str, Any] | None:
-    from ensemblab.config.decision import Decision
+    from ensemblab.config.sections import Decision
 
     label, _, share = (recall or "").rpartition("=")
     try:
@@ -115,7 +120,7 @@ def check(
     time: Annotated[bool, typer.Option("--time", help="Time a few steps, to estimate hours on this machine.")] = False,
 ) -> None:
     """Validate params.yaml, try a few steps of your own methods, and list the jobs and which are stale."""
-    from ensemblab.config.pin import require_pinned_numerics
+    from ensemblab.config.numerics import require_pinned_numerics
     from ensemblab.config.specs import OWN
     from ensemblab.plan.dry_run import dry_run_networks
     from ensemblab.plan.load import load_params
@@ -206,3 +211,41 @@ def _warn_of_hidden_data(study: Study, plan: "Plan") -> None:
                     f"own_datasets.{spec.name}.path is relative. `dvc repro` finds it, but sweeps and queued "
                     f"experiments run in a copy of the study. Write {path.resolve()}, or track it with `dvc add`."
                 )
+
+
+def doctor(
+    precision: Annotated[Precision, typer.Option(help="As in params.yaml.")] = "auto",
+    timing: Annotated[bool, typer.Option(help="Also time the papers' networks and the presets.")] = True,
+) -> None:
+    """Check training on this machine, and time it. It takes about two minutes, and downloads nothing."""
+    import torch
+
+    from ensemblab.doctor import checks, speed
+    from ensemblab.studies.estimate import Stopwatch
+    from ensemblab.training.device import set_up
+
+    runtime = set_up(precision, deterministic=True)
+    python = f"Python {platform.python_version()}, {platform.platform()}"
+    print(f"ensemblab {__version__}, torch {torch.__version__}, {python}")
+    print(f"Device: {runtime.name}, in {runtime.precision}. CPU threads: {torch.get_num_threads()}.")
+    print("\nEach method's first step is compared with an eager one in float32. Then its job is stopped and resumed.")
+    rows = _print_table(checks.COLUMNS, checks.check_methods(runtime))
+    if timing:
+        with TemporaryDirectory() as scratch:
+            stopwatch = Stopwatch(Study.at(Path(scratch)))
+            _print_table(speed.NETWORK_COLUMNS, speed.time_networks(stopwatch, runtime))
+            _print_table(speed.PRESET_COLUMNS, speed.time_presets(stopwatch, runtime))
+        print("\nThese times are for one job at a time, without tuning. For a study, use `ensemblab check --time`.")
+    if failed := [row[0] for row in rows if row[-1] != "ok"]:
+        raise UserError(f"These checks failed: {'; '.join(failed)}. Please paste the tables into a bug report.")
+    print(f"\nAll {len(rows)} checks passed.")
+
+
+def _print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> list[Sequence[str]]:
+    """In Markdown, a row at a time."""
+    widths, printed = [max(23 if at == 0 else 8, len(name)) for at, name in enumerate(columns)], []
+    print()
+    for row in chain([columns, ["-" * width for width in widths]], rows):
+        print("|", " | ".join(map(str.ljust, row, widths)), "|", flush=True)
+        printed.append(row)
+    return printed[2:]

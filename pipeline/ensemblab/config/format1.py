@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ensemblab.config.methods import METHODS
+from ensemblab.config.catalog import METHODS
 
 # The digests of the files that format 1 copied into a study, and of the source of each of its training stages.
 FILES, CODE = map(json.loads(Path(__file__).with_suffix(".json").read_bytes()).get, ("files", "code"))

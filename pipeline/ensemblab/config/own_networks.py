@@ -8,6 +8,7 @@ from pydantic import BaseModel, TypeAdapter
 
 from ensemblab.config.settings import Network
 from ensemblab.errors import UserError
+from ensemblab.files import file_digest
 
 PINS = "pretrained.json"
 
@@ -41,15 +42,10 @@ def network_hash(network: Network, folder: Path) -> str | None:
         return pin.sha256 if network.digest_in_key and (pin := read_pins(folder).get(network.arch)) else None
     files = python_files(folder) if network.is_own else []
     files += [folder / network.weights] if network.weights else []
-    listed = "".join(f"{path.name}:{sha256(path)}" for path in files)
+    listed = "".join(f"{path.name}:{file_digest(path)}" for path in files)
     return hashlib.sha256(listed.encode()).hexdigest() if files else None
 
 
 def python_files(folder: Path) -> list[Path]:
     """Without editors' hidden locks and copies."""
     return sorted(path for path in folder.rglob("*.py") if "/." not in f"/{path.relative_to(folder).as_posix()}")
-
-
-def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,8 +1,12 @@
-"""The groups of settings that params.yaml and the jobs' specs have in common."""
+"""The settings that params.yaml and the jobs' specs have in common, and the ranges in which they are tuned."""
 
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, WrapValidator, field_validator
+from pydantic_core import PydanticCustomError
 
 from ensemblab.config.catalog import TIMM
 
@@ -83,3 +87,54 @@ class Recipe(Settings):
     mixup: Weight = 0.0
     cutmix: Weight = 0.0
     seed_offset: Seed = 0
+
+
+@dataclass(frozen=True)
+class Range:
+    """Numbers from `low` to `high`, whole ones if both ends are. `log` spreads them evenly over the magnitudes."""
+
+    low: int | float
+    high: int | float
+    log: bool = False
+
+    def at(self, share: float) -> float:
+        """The value that far from `low` to `high`, to three digits, and never outside them."""
+        low, high = self.low, self.high
+        value = low * (high / low) ** share if self.log else low + (high - low) * share
+        whole = isinstance(low, int) and isinstance(high, int)
+        return min(max(round(value) if whole else float(f"{value:.3g}"), low), high)
+
+    def share_of(self, value: float) -> float:
+        """The inverse of `at`. A value outside the range lies a quarter beyond its nearer end."""
+        if not self.low <= value <= self.high:
+            return -0.25 if value < self.low else 1.25
+        if self.log:
+            return math.log(value / self.low) / math.log(self.high / self.low)
+        return (value - self.low) / (self.high - self.low)
+
+
+Space = Range | list[JsonValue]  # a list is of values to choose from
+Point = dict[str, JsonValue]  # a value for each of some settings
+ANY_RATE = Range(1e-12, 1e6, log=True)
+
+
+def _ascending(value: object, validate: Callable[[object], object]) -> object:
+    """One message, where the union would give one for each of its branches."""
+    refusal = PydanticCustomError("intensity", "should be auto, or two numbers [black, white] with the lower first")
+    try:
+        valid = validate(value)
+    except ValidationError:
+        raise refusal from None
+    if isinstance(valid, list) and (len(valid) != 2 or valid[0] >= valid[1]):
+        raise refusal
+    return valid
+
+
+# How a user's image becomes stored pixels. At their defaults these keys are left out of every file that has them.
+_UNLESS_NONE = Field(exclude_if=lambda value: value is None)
+
+Fitting = Literal["crop", "pad", "squash"]
+Fit = Annotated[Fitting, Field(exclude_if=lambda fit: fit == "crop")]
+# The values of a 16-bit or float image that are stored as 0 and as 255: as asked for, and as settled.
+Intensity = Annotated[Literal["auto"] | list[float] | None, WrapValidator(_ascending), _UNLESS_NONE]
+Window = Annotated[tuple[float, float] | None, _UNLESS_NONE]

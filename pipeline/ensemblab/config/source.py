@@ -8,7 +8,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent.parent
 # These word messages or move files, and compute nothing.
-SILENT_MODULES = {"ensemblab.errors", "ensemblab.runs.files", "ensemblab.training.gpus"}
+SILENT_MODULES = {"ensemblab.errors", "ensemblab.files", "ensemblab.training.gpus"}
 SILENT_CALLS = {"print", "warn"}
 SILENT_FIELDS = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx", "msg"}
 # What a method declares reaches its numbers through the spec, if at all. So do the values of settings.
@@ -222,9 +222,7 @@ def _is_silent(node: object, owner: str = "") -> bool:
 
 
 def _is_message(node: ast.AST) -> bool:
-    return isinstance(node, ast.Raise) or (
-        isinstance(node, ast.Call) and _dotted(node.func) in ("UserError", "Diverged")
-    )
+    return _dotted(node.func) in ("UserError", "Diverged") if isinstance(node, ast.Call) else type(node) is ast.Raise
 
 
 def _dump(tree: object, role: Callable[[ast.ClassDef], str | None] = lambda node: node.name) -> tuple[str, set[str]]:

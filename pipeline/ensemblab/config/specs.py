@@ -6,19 +6,30 @@ from typing import Any, Literal
 from pydantic import AliasChoices, Field, JsonValue, model_validator
 
 from ensemblab.config import format1
-from ensemblab.config.budget import Budget
-from ensemblab.config.decision import Decision
-from ensemblab.config.evaluation import Evaluate
-from ensemblab.config.folds import whole_model
-from ensemblab.config.methods import METHODS, MethodInfo, run_name
-from ensemblab.config.pixels import Fit, Intensity
-from ensemblab.config.search import Point, Space
-from ensemblab.config.settings import UNAUGMENTED, Network, Precision, Recipe, Settings
+from ensemblab.config.catalog import METHODS, MethodInfo, run_name
+from ensemblab.config.sections import Budget, Decision, Evaluate
+from ensemblab.config.settings import UNAUGMENTED, Fit, Intensity, Network, Point, Precision, Recipe, Settings, Space
 
+MARK = ".fold"  # no name in params.yaml has a dot
 OWN = "methods."  # how a job's `code` starts if its class is in the study's methods/
 TRIAL_TEACHER = ".teacher"  # how the folder ends of the run that students' trials start from
 PROBE = "probe:Probe"  # the linear probe's `code`
 Score = Literal["accuracy", "balanced_accuracy"]
+
+
+def fold_models(model: str, folds: int | None) -> list[str]:
+    """Each fold is planned as a model, so a teacher, tuning or an ensemble of seeds stays within its fold."""
+    return [f"{model}{MARK}{fold}" for fold in range(1, folds + 1)] if folds else [model]
+
+
+def whole_model(model: str) -> str:
+    """Its name in params.yaml."""
+    return model.partition(MARK)[0]
+
+
+def fold_of(model: str) -> int | None:
+    number = model.partition(MARK)[2]
+    return int(number) if number else None
 
 
 class DataSpec(Settings):
@@ -259,9 +270,7 @@ class Plan(Settings):
         ]
 
     def search_for(self, job: Job) -> Search | None:
-        return next(
-            (search for search in self.searches if job.folder.removesuffix(TRIAL_TEACHER) in search.heirs), None
-        )
+        return next((each for each in self.searches if job.folder.removesuffix(TRIAL_TEACHER) in each.heirs), None)
 
     @property
     def evaluates(self) -> bool:

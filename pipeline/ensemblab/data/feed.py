@@ -8,9 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from ensemblab.data.augmentation import Augmentation
 from ensemblab.data.store import Split
-from ensemblab.data.transforms import Draws, Transform
+from ensemblab.data.transforms import Augmentation, Draws, Transform
 
 AHEAD = 3  # batches that a streaming feed reads in advance
 

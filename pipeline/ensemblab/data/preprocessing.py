@@ -5,8 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from ensemblab.config.pixels import Fit, Window
-from ensemblab.config.settings import Network
+from ensemblab.config.settings import Fit, Network, Window
 
 
 class Preprocessing(BaseModel, frozen=True):

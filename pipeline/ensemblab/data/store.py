@@ -1,9 +1,10 @@
-"""A prepared data set on disk: data/NAME/arrays, the only part of the data that training reads."""
+"""A prepared data set on disk. Training reads data/NAME/arrays, and data/NAME/about describes it for people."""
 
+import csv
 import hashlib
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -12,9 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from ensemblab.config.pixels import Fit, Window
+from ensemblab.config.settings import Fit, Window
 from ensemblab.data.preprocessing import Preprocessing
 from ensemblab.errors import UserError, damaged
+from ensemblab.files import file_digest
 
 SPLITS = ("train", "val", "test")
 HELD_OUT = "unfamiliar"  # stored beside the splits: the test images of the classes that training never sees
@@ -124,8 +126,7 @@ def seal(folder: Path, classes: list[str], fit: Fit = "crop", intensity: Window 
     splits = {split: _read_split(folder, split) for split in SPLITS}
     digest = hashlib.sha256(repr(classes).encode())
     for path in sorted((folder / "arrays").glob("*.npy")):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
+        digest.update(bytes.fromhex(file_digest(path)))
     if fit != "crop" or intensity:  # an export follows these, even where they left the stored pixels as they were
         digest.update(repr((fit, intensity)).encode())
     _, height, width, channels = splits["train"].images.shape
@@ -160,3 +161,55 @@ def channel_statistics(images: NDArray[np.uint8]) -> tuple[list[float], list[flo
     mean = (counts * levels).sum(axis=1) / len(pixels)
     std = np.sqrt((counts * (levels - mean[:, None]) ** 2).sum(axis=1) / len(pixels))
     return mean.round(6).tolist(), np.where(std < 1e-6, 1.0, std.round(6)).tolist()
+
+
+class About(BaseModel, frozen=True):
+    """`class_counts` has, for each split, a count for each class.
+
+    `test_names` names the test images in their stored order; it is empty where they have no names.
+    `test_groups` numbers their groups, such as patients, in the same order; it is empty where there are none.
+    With folds, both are of all folds' test images, fold by fold.
+    `leaks` pairs a training image with a related test image, by name or as "train #12", in splits that had to stand.
+    `val_in_train` and `val_in_test` do the same for a validation image, which comes second.
+    `skipped` lists the unreadable files that `skip_unreadable` left out, and `left_out` says why any others are.
+    `blank` lists the images that are stored as nearly one colour, `cut` those that lost much to the centre cut, and
+    `stacks` the TIFFs of which only the first page was read.
+    """
+
+    class_counts: dict[str, list[int]]
+    test_names: list[str]
+    test_groups: list[int] = []
+    leaks: list[tuple[str, str]]
+    val_in_train: list[tuple[str, str]] = []
+    val_in_test: list[tuple[str, str]] = []
+    skipped: list[str]
+    left_out: dict[str, str] = {}
+    blank: list[str] = []
+    cut: list[str] = []
+    stacks: list[str] = []
+
+
+def about_file(folder: Path) -> Path:
+    return folder / "about" / "about.json"
+
+
+def contact_sheet_file(folder: Path) -> Path:
+    return folder / "about" / "contact_sheet.png"
+
+
+def splits_file(folder: Path) -> Path:
+    return folder / "about" / "splits.csv"
+
+
+def read_names(folder: Path) -> dict[str, list[str]]:
+    """Each split's images, in their stored order. Formats 1 and 2 have no such list."""
+    names: dict[str, list[str]] = {}
+    with suppress(FileNotFoundError), splits_file(folder).open(encoding="utf-8", newline="") as file:
+        for row in csv.DictReader(file):
+            names.setdefault(row["split"], []).append(row["path"])
+    return names
+
+
+def read_about(folder: Path) -> About:
+    with whole(about_file(folder)):
+        return About.model_validate_json(about_file(folder).read_bytes())

@@ -40,17 +40,13 @@ def time_presets(stopwatch: Stopwatch, runtime: Runtime) -> Iterator[tuple[str, 
     for name, path in presets().items():
         plan = make_plan(parse_params(read_yaml(path), stopwatch.study), stopwatch.study)
         data = {spec.name: outline_of(stopwatch.study, spec) for spec in plan.datasets}
-        epochs = (
-            (job.recipe.epochs, stopwatch.seconds(_stand_in(job, runtime), data[job.dataset])) for job in plan.jobs
-        )
+        epochs = ((j.recipe.epochs, stopwatch.seconds(_stand_in(j, runtime), data[j.dataset])) for j in plan.jobs)
         yield name, str(len(plan.jobs)), duration(sum(count * epoch + scoring for count, (epoch, scoring) in epochs))
 
 
 def _stand_in(job: Job, runtime: Runtime) -> Job:
     """Plain training of its network, or with STE layers, which cost far more. Timing every method takes too long."""
-    caps = [
-        size for arch, size in CPU_BATCH.items() if runtime.device.type == "cpu" and job.network.arch.startswith(arch)
-    ]
+    caps = [n for arch, n in CPU_BATCH.items() if runtime.device.type == "cpu" and job.network.arch.startswith(arch)]
     method = "ste_dropout" if job.code.startswith("ste:Ste") else "plain"
     timed = job_of(method, batch_size=min([job.recipe.batch_size, *caps]))
     return timed.model_copy(update={"network": job.network, "precision": runtime.precision})
@@ -62,9 +58,7 @@ class Pictures(Dataset[tuple[torch.Tensor, int]]):
     def __init__(self) -> None:
         self.split = random_data((32, 32, 3), 10, 1000).train
         steps = transforms.ToPILImage(), transforms.RandomCrop(32, padding=4), transforms.RandomHorizontalFlip()
-        self.transform = transforms.Compose(
-            [*steps, transforms.ToTensor(), transforms.Normalize([0.5] * 3, [0.29] * 3)]
-        )
+        self.transform = transforms.Compose([*steps, transforms.ToTensor(), transforms.Normalize(0.5, 0.29)])
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         return self.transform(self.split.images[index % 1000]), int(self.split.labels[index % 1000])

@@ -11,7 +11,7 @@ import torch
 from torch import Generator, Tensor
 from torch.nn import functional as F
 
-from ensemblab.config.evaluation import SEVERITIES
+from ensemblab.config.sections import SEVERITIES
 
 
 def gaussian(images: Tensor, strength: float, draws: Generator) -> Tensor:

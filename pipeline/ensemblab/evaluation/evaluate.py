@@ -4,11 +4,9 @@ import asyncio
 
 from ensemblab.analysis.arms import grouped
 from ensemblab.analysis.results import collect_results
-from ensemblab.config.folds import fold_of
 from ensemblab.config.source import SourceTree
-from ensemblab.config.specs import Plan
-from ensemblab.runs.ensembles import Member, ensembles
-from ensemblab.runs.planned import read_planned
+from ensemblab.config.specs import Plan, fold_of
+from ensemblab.runs.planned import Member, ensembles, read_planned
 from ensemblab.runs.predictions import Evaluation, planned_test_sets, read_predictions
 from ensemblab.schedule.display import Display
 from ensemblab.schedule.placement import Resources

@@ -6,18 +6,16 @@ from functools import cache
 from statistics import median
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.special import entr
 
-from ensemblab.config.folds import fold_of
-from ensemblab.errors import UserError
+from ensemblab.config.specs import fold_of
 from ensemblab.evaluation.inputs import Inputs, inputs_of
 from ensemblab.methods.predictors import Part, Predictors
 from ensemblab.models.members import pool
-from ensemblab.runs.ensembles import Member
 from ensemblab.runs.folder import Run, read_run
+from ensemblab.runs.planned import Member
 from ensemblab.runs.predictions import Evaluation, StoredPredictions, TestSet, write_predictions
 from ensemblab.study import Study
 from ensemblab.training.device import Runtime, set_up
@@ -29,8 +27,7 @@ TIMED, TIMED_SECONDS = 30, 0.5  # calls, at most
 
 class Evaluator:
     def __init__(self, study: Study, members: Sequence[Member], runs: Mapping[str, Run], runtime: Runtime) -> None:
-        self.members, self.runs, self.runtime = members, runs, runtime
-        record = runs[members[0].job.name].record
+        self.runtime, record = runtime, runs[members[0].job.name].record
         parts = [Part.of(runs[member.job.name], member.weights) for member in members]
         self.predictor = Predictors(parts, record.preprocessing, record.classes, study.root, study.networks, study.root)
         self.predictor.to(runtime.device)
@@ -50,18 +47,6 @@ class Evaluator:
             done += len(chunk)
         arrays = {name: torch.cat([block[name] for block in blocks]).cpu().numpy() for name in blocks[0]}
         return inputs.columns | arrays
-
-    @torch.no_grad()
-    def require_as_scored(self, test_images: Tensor) -> None:
-        found = self.predictor(test_images[:CHECKED].to(self.runtime.device))
-        for member, logits in zip(self.members, map(pool, found), strict=True):
-            run, array = member.scored_in
-            saved = np.asarray(self.runs[run].array(f"test_{array}"))[: len(logits)]
-            if not np.allclose(logits.cpu().numpy(), saved, atol=1e-2 * max(1, np.abs(saved).max())):
-                raise UserError(
-                    f"{member.job.name} cannot be evaluated: rebuilt from its weights, it does not give the logits "
-                    "that it was scored on. Its method's `predictor` must depend on nothing but its saved weights."
-                )
 
     @torch.no_grad()
     def cost(self, test_images: Tensor) -> dict[str, Any]:
@@ -87,8 +72,9 @@ def write_evaluations(study: Study, evaluations: Sequence[Evaluation]) -> None:
     test_images = next(inputs(TestSet("clean", job.dataset, "")).chunks())
     for each in evaluations:
         names = {name for member in each.members for name in (member.job.name, member.scored_in[0])}
-        evaluator = Evaluator(study, each.members, {name: read_run(study.run(name)) for name in names}, runtime)
-        evaluator.require_as_scored(test_images)
+        runs = {name: read_run(study.run(name)) for name in names}
+        evaluator = Evaluator(study, each.members, runs, runtime)
+        evaluator.predictor.require_as_scored(test_images[:CHECKED].to(runtime.device), each.members, runs, 1e-2)
         for test_set in each.test_sets:
             notes = {"code": each.code, **(evaluator.cost(test_images) if test_set.kind == "clean" else {})}
             predictions = StoredPredictions(evaluator.predict(inputs(test_set)), notes)

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from ensemblab.config.evaluation import CORRUPTIONS, SEVERITIES
-from ensemblab.data.folds import read_fold
+from ensemblab.config.sections import CORRUPTIONS, SEVERITIES
 from ensemblab.data.store import HELD_OUT, DataInfo, Split, array_file, read_array, read_info
+from ensemblab.data.subsets import read_fold
 from ensemblab.errors import UserError
 from ensemblab.evaluation.corruptions import corrupt
 from ensemblab.runs.predictions import TestSet

@@ -9,18 +9,18 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, PositiveFloat, field_serializer
 from torch import Tensor, nn
 
-from ensemblab.config.decision import Rule
+from ensemblab.config.sections import Rule
 from ensemblab.config.settings import Network
 from ensemblab.data.preprocessing import Preprocessing
 from ensemblab.errors import UserError, warn
 from ensemblab.export.classify import write_csv
+from ensemblab.files import file_digest
 from ensemblab.methods.predictors import Part, Predictors
 from ensemblab.models.build import build_network
 from ensemblab.models.surgery import shape_as_folded
-from ensemblab.runs.files import file_digest
 from ensemblab.sources.images import load_image
+from ensemblab.training.checkpoint import WeightStore
 from ensemblab.training.device import set_up
-from ensemblab.training.weights import WeightStore
 
 
 class Description(BaseModel, frozen=True):
@@ -97,9 +97,7 @@ class Predictor(nn.Module):
     def decide(self, images: Tensor) -> Tensor:
         """(batch, classes), true for the label that the study's `decision` gives, or for each label of its set."""
         if not self.description.decision:
-            raise UserError(
-                "This model has no decision. Add `decision` to params.yaml, run the study, and export again."
-            )
+            raise UserError("This model has no decision. Add one to params.yaml, run the study, and export again.")
         return self.outputs(images)[1]
 
     def read(self, *paths: str | Path) -> Tensor:

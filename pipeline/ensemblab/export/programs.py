@@ -3,18 +3,14 @@
 import io
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ensemblab.errors import UserError, explain
+from ensemblab.errors import UserError, refusing
 from ensemblab.export import classify
 from ensemblab.export.predictor import Description, Predictor
 from ensemblab.tracking.store import PRIVATE
@@ -44,16 +40,16 @@ def save_programs(predictor: Predictor, images: Tensor, folder: Path, onnx: bool
 
     def check(run: classify.Program) -> None:
         for count in (len(images), 1):
-            if not same_logits(run(images[:count].numpy())[0], expected[:count]):
+            found, gap = run(images[:count].numpy())[0], 1e-3 * max(1, np.abs(expected[:count]).max())
+            if found.shape != expected[:count].shape or not np.allclose(found, expected[:count], atol=gap):
                 raise ValueError(f"in a batch of {count}, the logits are not the run's")
 
-    with _refusing(f"torch.export cannot trace {name}"):
-        program = torch.export.export(
-            Traced(predictor).eval(), (images.new_zeros(2, *images.shape[1:]),), dynamic_shapes=batch
-        )
+    with refusing(f"torch.export cannot trace {name}"):
+        example = images.new_zeros(2, *images.shape[1:])
+        program = torch.export.export(Traced(predictor).eval(), (example,), dynamic_shapes=batch)
         check(classify.from_torch(program.module()))
     if onnx:
-        with _refusing(f"{name} exports only without --onnx"):
+        with refusing(f"{name} exports only without --onnx"):
             converted = torch.onnx.export(program, output_names=outputs, dynamic_shapes=batch, verbose=False)
             assert converted
             converted.save(folder / "model.onnx")
@@ -62,23 +58,6 @@ def save_programs(predictor: Predictor, images: Tensor, folder: Path, onnx: bool
     program.example_inputs = None  # they would be stored as a pickle
     torch.export.save(program, buffer := io.BytesIO())  # on a full disk, torch's own writer aborts the process
     (folder / "model.pt2").write_bytes(buffer.getbuffer())
-
-
-def same_logits(found: NDArray[Any], expected: NDArray[Any]) -> bool:
-    """As nearly as float32 gives them on another device."""
-    return found.shape == expected.shape and np.allclose(found, expected, atol=1e-3 * max(1, np.abs(expected).max()))
-
-
-@contextmanager
-def _refusing(message: str) -> Iterator[None]:
-    """torch and onnxruntime raise many kinds of error for code that they cannot follow."""
-    try:
-        yield
-    except Exception as error:
-        if explain(error):
-            raise
-        reason = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise UserError(f"{message}: {reason}") from error
 
 
 def save_mlflow_model(description: Description, folder: Path) -> None:

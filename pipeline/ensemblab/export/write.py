@@ -9,31 +9,26 @@ from difflib import get_close_matches
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from ensemblab.analysis.best import BEST, Selector
 from ensemblab.analysis.calibration import fit_temperature
-from ensemblab.analysis.decision import set_rule
-from ensemblab.analysis.logits import of_members
-from ensemblab.analysis.results import required_array
-from ensemblab.config.folds import fold_of
+from ensemblab.analysis.metrics import of_members
+from ensemblab.analysis.recommendation import set_rule
 from ensemblab.config.plan import read_plan, read_written_plan
-from ensemblab.config.specs import OWN, Plan
-from ensemblab.data.folds import read_fold
+from ensemblab.config.specs import OWN, Plan, fold_of
+from ensemblab.data.subsets import read_fold
 from ensemblab.errors import DISK_FULL, UserError, explain, warn
 from ensemblab.export import classify, programs
 from ensemblab.export.predictor import Description, Predictor
+from ensemblab.files import file_digest
 from ensemblab.methods.predictors import Part
 from ensemblab.models.frozen import Backbone
-from ensemblab.models.members import pool
-from ensemblab.runs.ensembles import Member, ensembles
-from ensemblab.runs.files import file_digest
 from ensemblab.runs.folder import Run, weights_file
-from ensemblab.runs.planned import read_planned, require_finished
+from ensemblab.runs.planned import Member, ensembles, read_planned, require_finished
 from ensemblab.schedule.policy import Policy
 from ensemblab.sources import images as image_reader
 from ensemblab.study import Study
-from ensemblab.training.weights import WeightStore
+from ensemblab.training.checkpoint import WeightStore
 
 UNFINISHED = ".unfinished-export-"  # only a killed process leaves such a folder behind
 
@@ -52,7 +47,7 @@ def export_run(study: Study, name: str, folder: Path, onnx: bool = False) -> Non
         _save_backbones(description, study, scratch)
         _copy_code(description, study, scratch)
         predictor = Predictor(description, scratch, study.root).requires_grad_(False)
-        _check_against_runs(predictor, images, members, runs)
+        predictor.parts.require_as_scored(images, members, runs, 1e-3)
         programs.save_programs(predictor, images, scratch, onnx)
         programs.save_mlflow_model(description, scratch)
         made = {path.name: file_digest(path) for path in (scratch / "model.pt2", *scratch.glob("model.onnx*"))}
@@ -192,16 +187,3 @@ def _copy_code(description: Description, study: Study, scratch: Path) -> None:
         shutil.copytree(study.methods, scratch / "methods", ignore=clutter)
     if study.networks.is_dir() and (own_method or any(":" in part.job.network.arch for part in description.parts)):
         shutil.copytree(study.networks, scratch / "code", ignore=clutter)
-
-
-def _check_against_runs(predictor: Predictor, images: Tensor, members: list[Member], runs: dict[str, Run]) -> None:
-    """Weights still load after many an edit to a network's code, but they are then another model."""
-    for member, logits in zip(members, predictor.parts(images), strict=True):
-        run, array = member.scored_in
-        saved = required_array(runs[run], f"test_{array}")[: len(images)]
-        if not programs.same_logits(pool(logits).numpy(), saved):
-            raise UserError(
-                f"{member.job.name} no longer gives the logits that it was scored on: the code of "
-                f"{member.job.network.arch} or of its method has changed since it trained, or its predictor "
-                "depends on more than its saved weights. Undo that, or run `dvc repro`."
-            )

@@ -7,11 +7,10 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from ensemblab.config.search import Range
-from ensemblab.config.settings import Recipe, Weight
+from ensemblab.config.settings import Range, Recipe, Weight
 from ensemblab.config.specs import Job
 from ensemblab.models.members import pool
-from ensemblab.runs.record import Row
+from ensemblab.runs.folder import Row
 from ensemblab.training.method import Count, Faults, Method
 
 

@@ -6,9 +6,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ensemblab.config.search import Range
-from ensemblab.config.settings import Recipe, Share
-from ensemblab.runs.record import Row
+from ensemblab.config.settings import Range, Recipe, Share
+from ensemblab.runs.folder import Row
 from ensemblab.training.method import Delivery, Method
 
 

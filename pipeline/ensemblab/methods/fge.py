@@ -7,14 +7,13 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from ensemblab.config.search import Range
-from ensemblab.config.settings import Positive, Recipe
+from ensemblab.config.settings import Positive, Range, Recipe
 from ensemblab.config.specs import Job
 from ensemblab.models.members import Members
-from ensemblab.runs.record import Row
+from ensemblab.runs.folder import Row
 from ensemblab.training.method import Delivery, Faults, Method
 from ensemblab.training.metrics import accuracy, scores
-from ensemblab.training.schedules import triangle
+from ensemblab.training.optimizer import triangle
 
 
 class Fge(Method):

@@ -7,13 +7,12 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from ensemblab.config.catalog import Architecture
-from ensemblab.config.search import Range
-from ensemblab.config.settings import Positive, Recipe, Weight
+from ensemblab.config.settings import Positive, Range, Recipe, Weight
 from ensemblab.config.specs import Job
 from ensemblab.methods.objectives import ine_loss
 from ensemblab.models.members import Members
 from ensemblab.models.surgery import split_classifier
-from ensemblab.runs.record import Row
+from ensemblab.runs.folder import Row
 from ensemblab.training.method import Delivery, Faults, Method
 from ensemblab.training.metrics import accuracy, kl_between_students, kl_teacher_student, scores
 

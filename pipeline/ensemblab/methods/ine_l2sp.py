@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from ensemblab.config.settings import Recipe
 from ensemblab.methods.ine import Ine
 from ensemblab.methods.transfer import L2Sp, StartingPoint
-from ensemblab.models.classifier import classifier_names
 from ensemblab.models.heads import SplitHeads
+from ensemblab.models.surgery import classifier_names
 from ensemblab.training.method import Delivery
 
 MAPPED_IMAGES = 6

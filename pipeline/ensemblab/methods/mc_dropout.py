@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ensemblab.config.search import Range
-from ensemblab.config.settings import Share
+from ensemblab.config.settings import Range, Share
 from ensemblab.config.specs import Job
-from ensemblab.models.classifier import classifier_names, output_layers
 from ensemblab.models.members import pool
-from ensemblab.runs.record import Row
+from ensemblab.models.surgery import classifier_names, output_layers
+from ensemblab.runs.folder import Row
 from ensemblab.training.method import Count, Method
 from ensemblab.training.metrics import accuracy
 from ensemblab.training.randomness import generator

@@ -8,10 +8,10 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from ensemblab.config.search import Range
+from ensemblab.config.settings import Range
 from ensemblab.config.specs import Job
-from ensemblab.models.classifier import output_layers
 from ensemblab.models.members import Reduction, joint_loss
+from ensemblab.models.surgery import output_layers
 from ensemblab.training.method import Count, Faults, Method
 
 

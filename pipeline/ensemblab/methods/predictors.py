@@ -1,8 +1,9 @@
 """Finished runs' predictors, rebuilt from their weights: for an export, an evaluation, or a student to learn from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from pydantic import BaseModel, PositiveFloat
 from torch import Tensor, nn
@@ -12,15 +13,17 @@ from ensemblab.config.specs import Job
 from ensemblab.data.preprocessing import Preprocessing
 from ensemblab.data.store import blank_data
 from ensemblab.data.transforms import Transform
+from ensemblab.errors import UserError
 from ensemblab.methods import method_class
 from ensemblab.models.frozen import Backbone
 from ensemblab.models.members import pool
 from ensemblab.runs.folder import Run, read_run, weights_file
+from ensemblab.runs.planned import Member
 from ensemblab.study import Study
+from ensemblab.training.checkpoint import WeightStore
 from ensemblab.training.context import JobContext
 from ensemblab.training.device import Runtime
 from ensemblab.training.method import Method
-from ensemblab.training.weights import WeightStore
 
 
 class Part(BaseModel, frozen=True):
@@ -83,10 +86,22 @@ class Predictors(nn.Module):
 
     def on(self, inputs: list[Tensor]) -> list[Tensor]:
         """For the outputs of `transforms`. Every network can take the plain layout."""
-        inputs = [
-            body(x.clone(memory_format=torch.contiguous_format)) for body, x in zip(self.bodies, inputs, strict=True)
-        ]
+        inputs = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
+        inputs = [body(x) for body, x in zip(self.bodies, inputs, strict=True)]
         return [network(inputs[place]) for network, place in zip(self.networks, self.places, strict=True)]
+
+    @torch.no_grad()
+    def require_as_scored(self, pixels: Tensor, members: Sequence[Member], runs: Mapping[str, Run], gap: float) -> None:
+        """On the first test images. Weights still load after many an edit to the code, but are then another model."""
+        for member, logits in zip(members, self(pixels), strict=True):
+            saved = np.asarray(runs[member.scored_in[0]].array(f"test_{member.scored_in[1]}"))[: len(pixels)]
+            found = pool(logits).cpu().numpy()
+            if found.shape != saved.shape or not np.allclose(found, saved, atol=gap * max(1, np.abs(saved).max())):
+                raise UserError(
+                    f"{member.job.name} no longer gives the logits that it was scored on: the code of "
+                    f"{member.job.network.arch} or of its method has changed since it trained, or its predictor "
+                    "depends on more than its saved weights. Undo that, or run `dvc repro`."
+                )
 
     def together(self, each: list[Tensor]) -> Tensor:
         """The logits of their mean probabilities or, where the parts have scales, the sum of their scaled logits."""

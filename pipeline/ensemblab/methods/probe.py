@@ -19,8 +19,8 @@ from ensemblab.data.feed import Feed
 from ensemblab.data.transforms import Transform
 from ensemblab.errors import UserError
 from ensemblab.methods.logistic import folds_of, logistic_path
-from ensemblab.models.classifier import output_layers
-from ensemblab.runs.record import Row
+from ensemblab.models.surgery import output_layers
+from ensemblab.runs.folder import Row
 from ensemblab.training.method import Delivery, Faults, Method
 from ensemblab.training.metrics import scores
 from ensemblab.training.randomness import generator
@@ -166,6 +166,5 @@ class Probe(Method):
         return float(self._weights(labels) @ F.cross_entropy(logits, labels, reduction="none").cpu().double())
 
     def _merit(self, logits: Tensor, labels: Tensor) -> tuple[float, float]:
-        return round(float(self._weights(labels)[(logits.argmax(1) == labels).cpu()].sum()), 6), -self._nll(
-            logits, labels
-        )
+        right = (logits.argmax(1) == labels).cpu()
+        return round(float(self._weights(labels)[right].sum()), 6), -self._nll(logits, labels)

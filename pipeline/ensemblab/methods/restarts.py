@@ -3,10 +3,10 @@
 from bisect import bisect_right
 from typing import ClassVar
 
-from ensemblab.config.search import Space
+from ensemblab.config.settings import Space
 from ensemblab.errors import warn
 from ensemblab.models.members import pool
-from ensemblab.runs.record import Row
+from ensemblab.runs.folder import Row
 from ensemblab.training.method import Count, Delivery, Method
 from ensemblab.training.metrics import accuracy
 from ensemblab.training.optimizer import Optimizer

@@ -2,7 +2,7 @@
 
 from ensemblab.config.settings import Recipe
 from ensemblab.methods.restarts import Restarts
-from ensemblab.training.schedules import scheduled
+from ensemblab.training.optimizer import scheduled
 
 
 class Snapshot(Restarts):

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
 from ensemblab.config.catalog import Architecture
-from ensemblab.config.search import Range
+from ensemblab.config.settings import Range
 from ensemblab.config.specs import Job
 from ensemblab.errors import UserError
 from ensemblab.methods.restarts import Restarts
-from ensemblab.runs.record import Row
+from ensemblab.runs.folder import Row
 from ensemblab.training.method import Delivery, Faults
 from ensemblab.training.optimizer import Optimizer
 

@@ -8,16 +8,14 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from ensemblab.config.catalog import ARCHITECTURES, Architecture
-from ensemblab.config.search import Range
-from ensemblab.config.settings import Rate, Recipe, Weight
+from ensemblab.config.settings import Range, Rate, Recipe, Weight
 from ensemblab.config.specs import Job
 from ensemblab.errors import UserError
-from ensemblab.models.classifier import Body, dense_layers
 from ensemblab.models.ste import Noise, STELinear
-from ensemblab.models.surgery import hidden_layers, replace_dropout, use_ste
-from ensemblab.runs.record import Row
+from ensemblab.models.surgery import Body, dense_layers, hidden_layers, replace_dropout, use_ste
+from ensemblab.runs.folder import Row
 from ensemblab.training.method import Delivery, Faults, Method
-from ensemblab.training.schedules import inverse_time
+from ensemblab.training.optimizer import inverse_time
 
 
 class Dense(Method):

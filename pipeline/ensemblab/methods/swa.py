@@ -7,10 +7,9 @@ from pydantic import Field
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from ensemblab.config.search import Range
-from ensemblab.config.settings import Epochs, Positive
+from ensemblab.config.settings import Epochs, Positive, Range
 from ensemblab.config.specs import Job
-from ensemblab.runs.record import Row
+from ensemblab.runs.folder import Row
 from ensemblab.training.method import Delivery, Faults, Method
 from ensemblab.training.optimizer import Optimizer
 

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from ensemblab.config.search import Range
-from ensemblab.config.settings import Weight
+from ensemblab.config.settings import Range, Weight
 from ensemblab.methods.swa import Swa
 from ensemblab.training.method import Count, Delivery
 from ensemblab.training.optimizer import Optimizer

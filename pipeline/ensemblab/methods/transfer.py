@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from ensemblab.config.search import Range
-from ensemblab.config.settings import Recipe, Weight
+from ensemblab.config.settings import Range, Recipe, Weight
 from ensemblab.methods.swa import Swa
-from ensemblab.models.classifier import classifier_names
+from ensemblab.models.surgery import classifier_names
 from ensemblab.training.method import Method
 
 

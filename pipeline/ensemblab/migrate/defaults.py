@@ -9,13 +9,13 @@ from pydantic import ValidationError
 from ruamel.yaml.comments import CommentedMap
 
 from ensemblab.config.catalog import TIMM
-from ensemblab.config.pin import read_pin
+from ensemblab.config.numerics import read_pin
 from ensemblab.config.plan import read_written_plan
 from ensemblab.config.specs import OWN
 from ensemblab.methods import batch_ensemble, built_in, ema, load, mimo, packed, snapshot, soup, swa
 from ensemblab.models.backbones import ambiguous_tags
-from ensemblab.plan.editing import as_text, editable
 from ensemblab.plan.evaluation import storage, trained_on
+from ensemblab.plan.load import as_text, editable
 from ensemblab.plan.params import Params
 from ensemblab.study import Study
 from ensemblab.training.method import Method

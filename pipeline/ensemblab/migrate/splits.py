@@ -5,19 +5,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ensemblab.config.plan import write_if_changed
 from ensemblab.config.specs import DataSpec
-from ensemblab.data.about import about_file, read_about
-from ensemblab.data.folds import folds_file
-from ensemblab.data.store import SPLITS, read_array, read_data
+from ensemblab.data.store import SPLITS, about_file, read_about, read_array, read_data
+from ensemblab.data.subsets import folds_file
+from ensemblab.files import write_if_changed
 from ensemblab.sources.assignments import UPGRADED, Row, column_for, identify, remembered
 from ensemblab.sources.describe import leaks, write_splits
 from ensemblab.sources.listing import Indices, Listing, Pixels
 from ensemblab.sources.own import kind_of, read_photos
-from ensemblab.sources.prepare import list_source
+from ensemblab.sources.prepare import decode, list_source
 from ensemblab.sources.related import Relations
 from ensemblab.sources.selection import Selection, Splits, capped, draw_splits, select
-from ensemblab.sources.writing import decode
 from ensemblab.study import Study
 
 

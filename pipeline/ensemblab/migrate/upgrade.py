@@ -14,17 +14,17 @@ from ensemblab import __version__
 from ensemblab.commands import Git, dvc
 from ensemblab.config import format1
 from ensemblab.config.keys import same_settings
-from ensemblab.config.pin import read_pin
-from ensemblab.config.plan import write_if_changed, write_plan
+from ensemblab.config.numerics import read_pin
+from ensemblab.config.plan import write_plan
 from ensemblab.config.specs import DataSpec, Job, Plan
 from ensemblab.data.store import read_info
 from ensemblab.errors import UserError
+from ensemblab.files import write_if_changed
 from ensemblab.migrate.defaults import migrated_params, predates_0_3
 from ensemblab.migrate.splits import KeptSplits, kept_splits
 from ensemblab.plan.load import parse_params
 from ensemblab.plan.planner import make_plan
-from ensemblab.runs.folder import read_run
-from ensemblab.runs.record import Record
+from ensemblab.runs.folder import Record, read_run
 from ensemblab.runs.store import Store, known_code, run_key
 from ensemblab.schedule.policy import Policy
 from ensemblab.schedule.status import current_data
@@ -55,9 +55,8 @@ class Upgrade:
 
     def describe(self) -> str:
         untrained = len(self.plan.jobs) - len(self.stale) - len(self.kept)
-        lines = [
-            f"To ensemblab {__version__}: {len(self.kept)} runs kept, {len(self.stale)} stale, {untrained} untrained."
-        ]
+        counts = f"{len(self.kept)} runs kept, {len(self.stale)} stale, {untrained} untrained"
+        lines = [f"To ensemblab {__version__}: {counts}."]
         for title, found in (("keeps", dict.fromkeys(self.kept, "")), ("stale", self.stale)):
             arms = Counter((name.rpartition("/")[0], why) for name, why in found.items())
             lines += [f"  {title} {arm} ({n} seed{'s' * (n > 1)}){why and ': '}{why}" for (arm, why), n in arms.items()]
@@ -186,9 +185,7 @@ def _job_stages(study: Study, least_files: int = 0) -> dict[str, str]:
     stages = YAML(typ="safe").load(lock)["stages"] if (lock := study.root / "dvc.lock").exists() else {}
     outs = [(name, out) for name, stage in stages.items() for out in stage.get("outs", ())]
     paths = {name: out["path"].split("/") for name, out in outs if out.get("nfiles", 0) >= least_files}
-    return {
-        name: "/".join(path[1:]) for name, path in paths.items() if path[0] in ("runs", "tuning") and len(path) == 5
-    }
+    return {name: "/".join(job) for name, (top, *job) in paths.items() if top in ("runs", "tuning") and len(job) == 4}
 
 
 def misreading(study: Study, spec: DataSpec) -> str | None:
@@ -233,6 +230,4 @@ def _require_at_hand(study: Study, untrained: list[Job]) -> None:
     recorded = set(_job_stages(study, least_files=2).values())
     absent = [job.name for job in untrained if job.name in recorded and not study.run(job.name).exists()]
     if absent and dvc(study.root, "remote", "list").strip():
-        raise UserError(
-            f"{len(absent)} runs of dvc.lock are not here, such as {absent[0]}. First: dvc pull --run-cache"
-        )
+        raise UserError(f"{len(absent)} runs of dvc.lock are absent, such as {absent[0]}. First: dvc pull --run-cache")

@@ -12,19 +12,19 @@ from torch import nn
 from ensemblab.config.catalog import TIMM
 from ensemblab.config.settings import Network
 from ensemblab.errors import UserError
-from ensemblab.models import plain, residual
+from ensemblab.models import architectures
 from ensemblab.models.backbones import build_backbone
 from ensemblab.models.weights import described, load_body, pretrained_args
 
 BUILDERS: dict[str, Callable[..., nn.Module]] = {
-    "small-cnn": plain.small_cnn,
-    "small-lenet": plain.small_lenet,
-    "vgg16": plain.vgg16,
-    "preresnet164": residual.preresnet,
-    "wrn28x10": residual.wide_resnet,
-    "mlp": plain.mlp,
-    "lenet5": plain.lenet5,
-    "alexnet": plain.alexnet,
+    "small-cnn": architectures.small_cnn,
+    "small-lenet": architectures.small_lenet,
+    "vgg16": architectures.vgg16,
+    "preresnet164": architectures.preresnet,
+    "wrn28x10": architectures.wide_resnet,
+    "mlp": architectures.mlp,
+    "lenet5": architectures.lenet5,
+    "alexnet": architectures.alexnet,
 }
 
 
@@ -49,9 +49,8 @@ def build_network(
     if network.arch.startswith(TIMM):
         name, args = described(network.arch, folder)
         loading = pretrained_args(network.arch, folder) if folder and network.weights == "pretrained" else {}
-        model = build_backbone(
-            name, size, args | {"num_classes": classes, "in_chans": channels} | network.args | loading
-        )
+        shape = {"num_classes": classes, "in_chans": channels}
+        model = build_backbone(name, size, args | shape | network.args | loading)
     else:
         model = _call(network.arch, classes, channels, size, network.args)
     if folder and network.weights not in (None, "pretrained"):

@@ -1,22 +1,20 @@
 """Try a network on three images, so that what cannot train is refused before anything does."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from ensemblab.config.settings import Network
-from ensemblab.errors import UserError, explain
+from ensemblab.errors import UserError, refusing
 from ensemblab.models.backbones import require_published
 from ensemblab.models.build import build_network
-from ensemblab.models.classifier import classifier_shape, output_layers
 from ensemblab.models.frozen import Backbone, build_head
 from ensemblab.models.heads import SplitHeads
 from ensemblab.models.ste import STELinear
-from ensemblab.models.surgery import fold
+from ensemblab.models.surgery import classifier_shape, fold, output_layers
 from ensemblab.models.weights import described
 
 Surgery = Callable[[nn.Module], nn.Module]
@@ -34,7 +32,7 @@ def dry_run_network(
     published = network.weights == "pretrained"
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
-        with _refusing(f"{network.arch} cannot be built"):
+        with refusing(f"{network.arch} cannot be built"):
             start = network.model_copy(update={"weights": None}) if published else network
             model = build_network(start, classes, channels, size, folder)
             if published:
@@ -53,7 +51,7 @@ def try_model(model: nn.Module, name: str, classes: int, images: Tensor, *surger
     """`dry_run_network` for one that is built. Its BatchNorm statistics change."""
     made_for = getattr(model, "pretrained_cfg", {}).get("input_size")
     hint = f"It was made for {made_for}; see the model's `resize`." if made_for else ""
-    with _refusing(f"{name} cannot take images of shape {tuple(images.shape[1:])}", hint):
+    with refusing(f"{name} cannot take images of shape {tuple(images.shape[1:])}", hint):
         outputs = [model.train(training)(images) for training in (True, False)]
     for output in outputs:
         if not isinstance(output, Tensor) or output.shape != (len(images), classes):
@@ -61,14 +59,14 @@ def try_model(model: nn.Module, name: str, classes: int, images: Tensor, *surger
             raise UserError(f"{name} must return logits of shape (batch, {classes}), not {found}.")
     for surgery in surgeries:
         method = getattr(surgery, "__qualname__", "this method").partition(".")[0]
-        with _refusing(f"{name} cannot be altered for this method"):
+        with refusing(f"{name} cannot be altered for this method"):
             altered = surgery(copy.deepcopy(model))
         if any(isinstance(module, SplitHeads) for module in altered.modules()):
             _try_heads(altered, f"INE cannot split {name}", classes, images)
         elif any(isinstance(module, STELinear) for module in altered.modules()):
             _try_ste(altered, f"STE layers do not fit {name}", classes, images)
         else:
-            with _refusing(f"{method} does not fit {name}"):
+            with refusing(f"{method} does not fit {name}"):
                 for logits in (altered.train(training)(images) for training in (True, False)):
                     if logits.shape[-2:] != (len(images), classes):
                         raise ValueError(f"its logits would have the shape {tuple(logits.shape)}")
@@ -80,7 +78,7 @@ def _try_heads(student: nn.Module, fault: str, classes: int, images: Tensor) -> 
     rule = "The logits must be the classifier's output, or a weighted sum of several classifiers'."
     rule += "" if hasattr(student, "pretrained_cfg") else f" {NAME_THEM}"
     shape = (len(next(iter(splits.values())).heads), len(images), classes)
-    with _refusing(fault, rule):
+    with refusing(fault, rule):
         trained, scored = (student.train(training)(images) for training in (True, False))
         whole = trained.shape == scored.shape == shape and all(split.classes == classes for split in splits.values())
         whole = whole and _agree(fold(student)(images), scored.mean(0))
@@ -101,7 +99,7 @@ def _try_ste(model: nn.Module, fault: str, classes: int, images: Tensor) -> None
             if isinstance(module, STELinear) and module.out_features == classes:
                 raise UserError(f"{fault}: `{name}` would become one, and `{kept}` is not its output. {NAME_THEM}")
     rule = "A network must call its dense layers, and not read their weights."
-    with _refusing(fault, rule):
+    with refusing(fault, rule):
         trained, scored = (model.train(training)(images) for training in (True, False))
         whole = trained.shape == scored.shape == (len(images), classes) and _agree(fold(model)(images), scored)
     if not whole:
@@ -112,14 +110,3 @@ def _agree(first: Tensor, second: Tensor) -> bool:
     """Whether two sets of logits give the same probabilities. An untrained network's can be of any size."""
     first, second = (logits - logits.mean(-1, keepdim=True) for logits in (first, second))
     return not ((first - second).abs() > 1e-6 + 1e-3 * first.abs().max()).any()
-
-
-@contextmanager
-def _refusing(fault: str, remedy: str = "") -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # a network's code can raise anything
-        if explain(error):
-            raise
-        reason = str(error).partition("\n")[0].rstrip(".")
-        raise UserError(f"{fault} ({type(error).__name__}: {reason}). {remedy}".strip()) from error

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from ensemblab.config.catalog import TIMM
 from ensemblab.config.settings import Network
 from ensemblab.errors import UserError
-from ensemblab.models import plain
+from ensemblab.models import architectures
 from ensemblab.models.build import build_network
-from ensemblab.models.classifier import output_layers
+from ensemblab.models.surgery import output_layers
 
 
 class Backbone(nn.Module):
@@ -26,10 +26,8 @@ class Backbone(nn.Module):
         if others or not isinstance(self.network.get_submodule(name), nn.Linear):
             raise UserError(f"{spec.arch} cannot be frozen, since its logits do not come from one dense layer.")
         self.network.set_submodule(name, nn.Identity())
-        kind = type(self.network).__name__
-        self.patches = (
-            spec.arch.startswith(TIMM) and kind == "VisionTransformer" and self.network.global_pool == "token"
-        )
+        is_vit = spec.arch.startswith(TIMM) and type(self.network).__name__ == "VisionTransformer"
+        self.patches = is_vit and self.network.global_pool == "token"
         self.eval().requires_grad_(False)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -70,4 +68,4 @@ def build_head(features: Tensor, hidden: list[int], classes: int) -> nn.Module:
     """For inputs like `features`, which are the training images'."""
     widths = [features[0].numel(), *hidden]
     layers = [layer for shape in pairwise(widths) for layer in (nn.Linear(*shape), nn.ReLU())]
-    return plain.network([Standardise(features), *layers], nn.Linear(widths[-1], classes))
+    return architectures.network([Standardise(features), *layers], nn.Linear(widths[-1], classes))

@@ -13,10 +13,11 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ensemblab.config.catalog import HUB, TIMM
-from ensemblab.config.own_networks import PINS, Published, read_pins, sha256
+from ensemblab.config.own_networks import PINS, Published, read_pins
 from ensemblab.errors import UserError
+from ensemblab.files import file_digest
 from ensemblab.models.backbones import SET_FOR_TIMM, pretrained_cfg
-from ensemblab.models.classifier import classifier_names
+from ensemblab.models.surgery import classifier_names
 
 
 def described(arch: str, folder: Path | None) -> tuple[str, dict[str, Any]]:
@@ -49,7 +50,8 @@ def pin_published(arch: str) -> Published:
         else:
             source, path = cfg.url, _fetch(cfg.url, file := cfg.url.rpartition("/")[2])
     config = _hub_config(arch) if arch.startswith(HUB) else {}
-    return Published(source=source, file=file, sha256=sha256(path), licence=cfg.license or "not stated", config=config)
+    stated = cfg.license or "not stated"
+    return Published(source=source, file=file, sha256=file_digest(path), licence=stated, config=config)
 
 
 def pretrained_args(arch: str, folder: Path) -> dict[str, Any]:
@@ -57,7 +59,7 @@ def pretrained_args(arch: str, folder: Path) -> dict[str, Any]:
     pin = read_pins(folder).get(arch) or pin_published(arch)
     with _downloading(arch):
         path = _fetch(pin.source, pin.file)
-    if sha256(path) != pin.sha256:
+    if file_digest(path) != pin.sha256:
         raise UserError(
             f"{path} is not the file that networks/{PINS} records for {arch}. Delete it to download it again. "
             "To accept other weights, and train again, delete that entry instead."

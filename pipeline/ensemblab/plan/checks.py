@@ -7,21 +7,18 @@ from itertools import product
 from os.path import exists
 from pathlib import Path
 
-from ensemblab.config.budget import first_arm
-from ensemblab.config.catalog import ARCHITECTURES, SOURCES, TIMM
-from ensemblab.config.folds import whole_model
-from ensemblab.config.methods import FAMILIES, METHODS, PLAIN
-from ensemblab.config.outputs import MOVE_OUT, StageFolders
+from ensemblab.config.catalog import ARCHITECTURES, FAMILIES, METHODS, PLAIN, SOURCES, TIMM
+from ensemblab.config.sections import first_arm
 from ensemblab.config.settings import UNAUGMENTED, Network
+from ensemblab.config.specs import whole_model
 from ensemblab.errors import UserError
 from ensemblab.models.backbones import SET_FOR_TIMM, ambiguous_tags
 from ensemblab.plan import compare, evaluation, papers, searches
-from ensemblab.plan.arms import ArmPlan
-from ensemblab.plan.cell import Cell, narrow, resolve
+from ensemblab.plan.arms import ArmPlan, Cell, narrow, resolve
 from ensemblab.plan.faults import unknown
 from ensemblab.plan.params import Params
 from ensemblab.plan.planner import planned_arms, shortened_arms
-from ensemblab.study import Study
+from ensemblab.study import MOVE_OUT, StageFolders, Study
 
 MAX_JOBS = 5_000
 SECTIONS = (*FAMILIES, "compare")
@@ -118,9 +115,7 @@ def _teachers(arms: list[ArmPlan], params: Params) -> Iterator[str]:
     found = {arm.folder: arm for arm in arms if not arm.teachers}
     for student in arms:
         key, seeds = student.key("teacher"), params.seeds[: student.seeds]
-        for name in dict.fromkeys(
-            name for seed in seeds * bool(student.teachers) for name in student.job(seed).taught_by
-        ):
+        for name in dict.fromkeys(run for seed in seeds if student.teachers for run in student.job(seed).taught_by):
             folder, _, seed = name.rpartition("/seed")
             own = [other for other in found if other.startswith(f"{student.cell.dataset}/")]
             if folder not in own:

@@ -7,16 +7,14 @@ from itertools import product
 
 from pydantic import ValidationError
 
-from ensemblab.config.folds import whole_model
-from ensemblab.config.methods import METHODS, PLAIN, MethodInfo
+from ensemblab.config.catalog import METHODS, PLAIN, MethodInfo
 from ensemblab.config.settings import Recipe, Settings
-from ensemblab.config.specs import OWN, Teacher
+from ensemblab.config.specs import OWN, Teacher, whole_model
 from ensemblab.errors import UserError
 from ensemblab.methods import built_in, load
 from ensemblab.methods.sgd import Plain, Sgd
 from ensemblab.methods.transfer import L2
-from ensemblab.plan.arms import ArmPlan, too_short
-from ensemblab.plan.cell import Cell, narrow, overlay, resolve, teacher_epochs
+from ensemblab.plan.arms import ArmPlan, Cell, narrow, overlay, resolve, teacher_epochs, too_short
 from ensemblab.plan.declarations import declared, misplaced, mistakes
 from ensemblab.plan.faults import describe, unknown
 from ensemblab.plan.papers import wanted_methods
@@ -135,9 +133,8 @@ def problems(params: Params, study: Study) -> Iterator[str]:
     if (grid.arms or grid.students) and not {"datasets", "models"} <= grid.model_fields_set:
         yield "compare: list its `datasets` and `models`; [] trains nothing"
     for axis in ("datasets", "models") if grid.joins else ():
-        for name in (
-            name for name in getattr(grid, axis) if name not in getattr(getattr(params, str(grid.joins)), axis)
-        ):
+        theirs = getattr(getattr(params, str(grid.joins)), axis)
+        for name in (name for name in getattr(grid, axis) if name not in theirs):
             yield f"compare.{axis}: it joins {grid.joins}, whose {axis} lack `{name}`. Add it there, or drop `joins`"
     known = [word for name, _, entry in entries for word in (name, entry.method) if word]
     known += [info.id for info in _joined(params)]
@@ -257,9 +254,7 @@ def _baselines_recipe(method: type[Method], cell: Cell, params: Params) -> dict[
     """Where the joined section's plain training departs from the model's recipe, so do the arms judged against it."""
     if params.compare.joins != "transfer":
         return {}
-    follows = (
-        cell.settings.schedule == "auto" and not method.starts_from and method.auto_schedule == Plain.auto_schedule
-    )
+    follows = not method.starts_from and (cell.settings.schedule, method.auto_schedule) == ("auto", Plain.auto_schedule)
     return {"weight_decay": cell.transfer.weight_decay} | ({"schedule": L2.auto_schedule} if follows else {})
 
 

@@ -8,8 +8,7 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from ensemblab.config.own_networks import python_files
-from ensemblab.config.search import Range
-from ensemblab.config.settings import Recipe
+from ensemblab.config.settings import Range, Recipe
 from ensemblab.config.source import SourceTree
 from ensemblab.plan.faults import describe, unknown
 from ensemblab.plan.params import StudentEntry

@@ -9,12 +9,11 @@ import torch
 from torch import nn
 
 from ensemblab.config.catalog import ARCHITECTURES, HUB, SOURCES, TIMM
-from ensemblab.config.folds import fold_of, whole_model
 from ensemblab.config.own_networks import BY_ARCH, PINS, read_pins
-from ensemblab.config.plan import write_if_changed
 from ensemblab.config.settings import Network
-from ensemblab.config.specs import DataSpec, Job, Plan
+from ensemblab.config.specs import DataSpec, Job, Plan, fold_of, whole_model
 from ensemblab.errors import UserError, warn
+from ensemblab.files import write_if_changed
 from ensemblab.methods import batch_ensemble, ine, method_class, mimo, ste
 from ensemblab.models.build import build_network
 from ensemblab.models.dry_run import dry_run_network
@@ -92,9 +91,7 @@ def _as_built(network: Network, shape: Shape, folder: Path) -> tuple[bool, bool]
     """Whether a user's function gives trained weights, which no seed changes, and whether it freezes any."""
     with torch.random.fork_rng([]):
         one, other = (build_network(network.model_copy(update={"weights": None}), *shape, folder) for _ in range(2))
-    layers = [
-        (a, b) for a, b in zip(one.modules(), other.modules(), strict=True) if isinstance(a, nn.Linear | nn.Conv2d)
-    ]
+    layers = [(a, other.get_submodule(name)) for name, a in one.named_modules() if isinstance(a, nn.Linear | nn.Conv2d)]
     trained = any(torch.equal(a.weight, b.get_parameter("weight")) and len(a.weight.unique()) > 2 for a, b in layers)
     return trained, not all(parameter.requires_grad for parameter in one.parameters())
 

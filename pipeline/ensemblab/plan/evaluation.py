@@ -3,8 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from ensemblab.config.catalog import SOURCES
-from ensemblab.config.methods import FAMILIES
+from ensemblab.config.catalog import FAMILIES, SOURCES
 from ensemblab.plan.faults import unknown
 from ensemblab.plan.params import Params
 

@@ -5,13 +5,11 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
-from ensemblab.config.folds import whole_model
-from ensemblab.config.methods import FAMILIES, METHODS, MethodInfo
+from ensemblab.config.catalog import FAMILIES, METHODS, MethodInfo
 from ensemblab.config.settings import Recipe
-from ensemblab.config.specs import Teacher
+from ensemblab.config.specs import Teacher, whole_model
 from ensemblab.methods import load
-from ensemblab.plan.arms import ArmPlan, too_short
-from ensemblab.plan.cell import Cell, narrow, overlay, resolve
+from ensemblab.plan.arms import ArmPlan, Cell, narrow, overlay, resolve, too_short
 from ensemblab.plan.params import Params, Variant
 
 
@@ -41,9 +39,7 @@ def arms(params: Params) -> Iterator[ArmPlan]:
     for family in FAMILIES:
         grid = getattr(params, family)
         trained = [info for info in METHODS.values() if info.family == family and info.stage and info.id in wanted]
-        for dataset, model in product(
-            grid.datasets, [name for name in grid.models if whole_model(name) in params.models]
-        ):
+        for dataset, model in product(grid.datasets, [m for m in grid.models if whole_model(m) in params.models]):
             cell = resolve(params, dataset, model)
             for info in trained:
                 for name, variant in {"": Variant(), **(grid.variants if info.has_variants else {})}.items():
@@ -92,9 +88,8 @@ def _ine(arm: ArmPlan) -> ArmPlan:
         kept = {cell.teacher_epochs(share) for share in (*cell.swa.keep_at, cell.ine.alpha)}
         keep = sorted(epoch for epoch in kept if epoch >= start)
         settings = narrow(cell.swa, arm.method.Settings, start=start, swa_lr=cell.swa.lr, keep=keep, points=1)
-        return replace(
-            arm, settings=settings, where="swa", rate_key=f"{arm.rate_key} or {cell.written_at('swa', 'lr')}"
-        )
+        rate_key = f"{arm.rate_key} or {cell.written_at('swa', 'lr')}"
+        return replace(arm, settings=settings, where="swa", rate_key=rate_key)
     if arm.info.id == "fge":
         if "fge" not in cell.ine.rates:
             arm = replace(_with_recipe(arm, lr=cell.fge.lr_max), rate_key=cell.written_at("fge", "lr_max"))

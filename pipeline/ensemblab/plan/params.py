@@ -6,24 +6,25 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field, PlainValidator, field_validator
 from pydantic_core import PydanticCustomError
 
-from ensemblab.config.budget import Budget
-from ensemblab.config.decision import Decision
-from ensemblab.config.evaluation import Evaluate
-from ensemblab.config.pixels import Fitting, Intensity
-from ensemblab.config.search import Point, Range, Space
+from ensemblab.config.sections import Budget, Decision, Evaluate
 from ensemblab.config.settings import (
     CropShare,
     Epochs,
+    Fitting,
+    Intensity,
     Interpolation,
     Network,
     Pixels,
+    Point,
     Positive,
     Precision,
+    Range,
     Rate,
     Recipe,
     Seed,
     Settings,
     Share,
+    Space,
     Weight,
 )
 from ensemblab.config.specs import Score, Trial

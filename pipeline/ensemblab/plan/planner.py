@@ -4,17 +4,14 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import groupby
 
-from ensemblab.config.catalog import ARCHITECTURES, SOURCES, TIMM
-from ensemblab.config.folds import fold_models, whole_model
-from ensemblab.config.methods import FAMILIES
+from ensemblab.config.catalog import ARCHITECTURES, FAMILIES, SOURCES, TIMM
 from ensemblab.config.numerics import Numerics
 from ensemblab.config.own_networks import network_hash
-from ensemblab.config.specs import DataSpec, Job, Plan, Trial
+from ensemblab.config.specs import DataSpec, Job, Plan, Trial, fold_models, whole_model
 from ensemblab.errors import UserError
 from ensemblab.models.weights import licence
 from ensemblab.plan import compare, evaluation, papers, searches
-from ensemblab.plan.arms import ArmPlan
-from ensemblab.plan.cell import narrow
+from ensemblab.plan.arms import ArmPlan, narrow
 from ensemblab.plan.dry_run import keeper
 from ensemblab.plan.params import Dataset, OwnDataset, Params
 from ensemblab.study import Study
@@ -42,9 +39,7 @@ def shortened_arms(params: Params, study: Study) -> list[ArmPlan]:
 
 def make_plan(params: Params, study: Study) -> Plan:
     """`params` must have passed `load.parse_params`."""
-    params = _by_fold(
-        params.model_copy(update={"decision": None} if params.trial else {})
-    )  # a trial has too few images
+    params = _by_fold(params.model_copy(update={"decision": None} if params.trial else {}))  # too few images for one
     arms = planned_arms(params, study)
     datasets: dict[str, Dataset | OwnDataset] = {**params.datasets, **params.own_datasets}
     limit = params.trial.images if params.trial else None
@@ -104,9 +99,7 @@ def _job_maker(params: Params, data: dict[str, DataSpec], study: Study) -> Calla
     def job_of(arm: ArmPlan, seed: int) -> Job:
         if (network := arm.network.model_dump_json()) not in digests:
             digests[network] = network_hash(arm.network, study.networks)
-        job = arm.job(
-            seed, network_hash=digests[network], precision=params.precision, deterministic=params.deterministic
-        )
+        job = arm.job(seed, network_hash=digests[network], **params.model_dump(include={"precision", "deterministic"}))
         return job.model_copy(update={"revisions": numerics.of(job), "keeps": keeps_of(job, arm.method)})
 
     return job_of

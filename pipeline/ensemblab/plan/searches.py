@@ -7,8 +7,7 @@ from dataclasses import replace
 from pydantic import ValidationError
 
 from ensemblab.config.keys import digest, key
-from ensemblab.config.search import ANY_RATE, Point, Range, Space
-from ensemblab.config.settings import UNAUGMENTED, Recipe
+from ensemblab.config.settings import ANY_RATE, UNAUGMENTED, Point, Range, Recipe, Space
 from ensemblab.config.specs import TRIAL_TEACHER, Job, Search
 from ensemblab.errors import UserError
 from ensemblab.plan.arms import ArmPlan
@@ -45,9 +44,7 @@ def space(arm: ArmPlan, folder: str, params: Params) -> dict[str, Space]:
             inert.append(_inert(at_point(arm, point)))
     found = {name: values for name, values in arm.method.search.items() if name not in arm.pinned.union(*inert)}
     unused = set.intersection(*inert)
-    return {
-        name: values for name, values in ({"lr": ANY_RATE} | found | asked).items() if values and name not in unused
-    }
+    return {name: each for name, each in ({"lr": ANY_RATE} | found | asked).items() if each and name not in unused}
 
 
 def _inert(arm: ArmPlan) -> set[str]:
@@ -107,9 +104,7 @@ def lay_out(
         inherits = _shared(arm, teacher, taught) if teacher and taught and listed is None else []
         if teacher and listed is None and arm.recipe.epochs < (least := min(epochs[folder], STUDENT_EPOCHS)):
             arm = replace(arm, recipe=arm.recipe.model_copy(update={"epochs": least}))
-        following = [
-            name for name in arm.method.rate_settings if written[name] and name not in ranges and "lr" in ranges
-        ]
+        following = [own for own in arm.method.rate_settings if written[own] and own not in ranges and "lr" in ranges]
         names = [*ranges, *following, *inherits, *(name for point in listed or () for name in point)]
         first = {name: written[name] for name in names}
         points = [first, *(first | point for point in listed or ())][:count]

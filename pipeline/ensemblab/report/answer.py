@@ -11,10 +11,9 @@ import numpy as np
 from ensemblab.analysis.arms import grouped
 from ensemblab.analysis.best import BEST
 from ensemblab.analysis.comparisons import Comparison
-from ensemblab.analysis.decision import Tested
 from ensemblab.analysis.findings import Findings
 from ensemblab.analysis.metrics import balanced_accuracy
-from ensemblab.analysis.recommendation import Recommendation
+from ensemblab.analysis.recommendation import Recommendation, Tested
 from ensemblab.analysis.results import required_array
 from ensemblab.analysis.verdicts import BETTER, EQUIVALENT, WORSE
 from ensemblab.report.wording import SCORES, cost, counted, joined, signed, spoken, with_prefix
@@ -63,10 +62,8 @@ def headline(findings: Findings) -> str:
 def _clauses(comparisons: Sequence[Comparison], verdict: str, singular: str, plural: str) -> list[str]:
     clauses = []
     for baseline, found in grouped(comparisons, lambda c: spoken(c.baseline)).items():
-        decided = {
-            c.arm.label: c.arm.ratio("epochs", c.baseline) or 1 for c in found if c.difference.verdict == verdict
-        }
-        if decided:
+        judged = [c for c in found if c.difference.verdict == verdict]
+        if decided := {c.arm.label: c.arm.ratio("epochs", c.baseline) or 1 for c in judged}:
             names = [name + f" ({epochs:.3g}× the epochs)" * (epochs != 1) for name, epochs in decided.items()]
             partly = any(c.difference.verdict != verdict for c in found if c.arm.label in decided)
             clause = f"{joined(names, most=NAMED)} {singular if len(names) == 1 else plural} {baseline}"
@@ -78,7 +75,7 @@ def advise(findings: Findings) -> Iterator[Advice]:
     score = findings.plan.score
     for model in findings.recommendations:
         choice, setting = model.single, model.single.arm.setting
-        if model.val_score is None:
+        if not choice.best:
             yield Advice(f"There is no validation data for {setting.dataset_label}, so no model is recommended.")
             continue
         several = len({job.dataset for job in findings.plan.jobs}) > 1
@@ -88,16 +85,14 @@ def advise(findings: Findings) -> Iterator[Advice]:
         if model.is_single:
             text = (
                 f"{single}, is the best model on {images}. "
-                + "Others tie with it, and it has the lowest NLL. " * choice.tied
+                + "Others tie with it, and it has the lowest NLL. " * choice.best.tied
                 + f"Its run is {choice.run}, and "
                 + ("over all folds that seed's" if choice.result.folds else "its")
                 + f" test {SCORES[score]} is {found[score]:.2f}%."
             )
         else:
-            labels = findings.plan.labels
-            arms = Counter(
-                f"{findings.plan.info(m.job).label} on {labels[f'model/{m.job.model}']}" for m in model.members
-            )
+            plan = findings.plan
+            arms = Counter(f"{plan.info(m.job).label} on {plan.labels[f'model/{m.job.model}']}" for m in model.members)
             names = (f"{count} × " * (count > 1) + name for name, count in arms.items())
             text = (
                 f"The best model on {images} has {found['networks']} networks: {joined(names)}. "

@@ -6,8 +6,8 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
+from ensemblab.analysis.comparisons import LOOKS, looks_text
 from ensemblab.analysis.findings import Findings, analyse
-from ensemblab.analysis.second_look import LOOKS, looks_text
 from ensemblab.config.specs import Plan
 from ensemblab.report.dvc_files import write_curves, write_metrics
 from ensemblab.report.figures import curves, images, points
@@ -83,9 +83,8 @@ def contents_of(findings: Findings) -> Iterator[tuple[str, str, Iterable[Table |
     yield "Confidence", "folded", chain(scores.uncertainty_tables(findings), curves.reliability_charts(findings))
     yield "Other images", "folded", chain(scores.robustness_tables(findings), curves.robustness_charts(findings))
     judged = {"shift_accuracy": "accuracy under corruption (points)", "shift_nll": "NLL under corruption"}
-    judged |= {
-        f"shifted_accuracy.{n}": f"accuracy on {plan.labels[f'dataset/{n}']} (points)" for n in plan.evaluate.shifted
-    }
+    for name in plan.evaluate.shifted:
+        judged[f"shifted_accuracy.{name}"] = f"accuracy on {plan.labels[f'dataset/{name}']} (points)"
     for score, what in (judged | {"ood_auroc": "AUROC for unfamiliar images"}).items():
         table = difference_table(findings, f"differences_{score}", what, findings.compare(score))
         yield "Other images", "folded", [table]

@@ -1,14 +1,14 @@
 """What `dvc metrics` and `dvc plots` read: metrics/, summary.json, best.json and curves/."""
 
 import json
+import shutil
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import pandas as pd
 
-from ensemblab.analysis.arms import Arm
-from ensemblab.analysis.curves import curve, own_runs
+from ensemblab.analysis.arms import Arm, curve, own_runs
 from ensemblab.analysis.findings import Findings
 
 # For each file and its quantity: the history's columns, and what each adds to the name of its series.
@@ -19,37 +19,6 @@ _CURVES = {
         "ensemble_accuracy": " ensemble",
     },
     ("kl", "kl"): {"kl_teacher_student": " teacher to heads", "kl_between_students": " between heads"},
-}
-_TEMPLATE = {
-    "$schema": "https://vega.github.io/schema/vega-lite/v5.json",
-    "data": {"values": "<DVC_METRIC_DATA>"},
-    "title": "<DVC_METRIC_TITLE>",
-    "width": 520,
-    "height": 320,
-    "layer": [
-        {"mark": "line", "encoding": {"strokeDash": {"field": "rev", "type": "nominal"}}},
-        {"mark": {"type": "circle", "size": 14, "tooltip": {"content": "data"}}},
-    ],
-    "encoding": {
-        "x": {
-            "field": "<DVC_METRIC_X>",
-            "type": "quantitative",
-            "title": "<DVC_METRIC_X_LABEL>",
-            "axis": {"format": "d", "labelExpr": "datum.value % 1 ? '' : datum.label", "tickMinStep": 1},
-        },
-        "y": {
-            "field": "<DVC_METRIC_Y>",
-            "type": "quantitative",
-            "title": "<DVC_METRIC_Y_LABEL>",
-            "scale": {"zero": False},
-        },
-        "color": {
-            "field": "series",
-            "type": "nominal",
-            "scale": {"scheme": "tableau20"},
-            "legend": {"labelLimit": 360},
-        },
-    },
 }
 
 
@@ -65,7 +34,7 @@ def write_metrics(findings: Findings, folder: Path) -> None:
 
 
 def write_curves(findings: Findings, folder: Path) -> None:
-    _write_json(_TEMPLATE, folder / "template.json")
+    shutil.copyfile(Path(__file__).with_name("curves.json"), folder / "template.json")  # Vega-Lite, for DVC to fill in
     for (name, quantity), columns in _CURVES.items():
         rows = [
             (int(epoch), fmean(values), arm.name + suffix)

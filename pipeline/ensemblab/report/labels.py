@@ -7,9 +7,9 @@ from typing import Any
 from PIL import Image
 
 from ensemblab.analysis.findings import Findings
-from ensemblab.analysis.images import out_of_sample
-from ensemblab.data.folds import tested_images
 from ensemblab.data.store import read_data
+from ensemblab.data.subsets import tested_images
+from ensemblab.report.frames import out_of_sample
 from ensemblab.report.page import template
 from ensemblab.sources.describe import FORMULA
 

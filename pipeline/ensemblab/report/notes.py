@@ -8,8 +8,8 @@ import numpy as np
 from ensemblab.analysis.arms import Arm, grouped
 from ensemblab.analysis.findings import Findings
 from ensemblab.analysis.verdicts import LEVEL
-from ensemblab.config.folds import whole_model
-from ensemblab.data.about import About
+from ensemblab.config.specs import whole_model
+from ensemblab.data.store import About
 from ensemblab.report.wording import counted, joined, spoken
 from ensemblab.runs.planned import account
 
@@ -115,9 +115,8 @@ def _mixtures(findings: Findings, arms: Sequence[Arm]) -> Iterator[str]:
     loops = {record.job.revisions["loop"] for record in records.values()}
     if len(loops) > 1 or any(len({str(result.job.revisions) for result in arm.results}) > 1 for arm in arms):
         yield "Mixed numerics: these runs trained with different revisions of the code. See each run.json."
-    if changed := [
-        j.name for j in findings.plan.jobs if j.name in records and records[j.name].job.revisions != j.revisions
-    ]:
+    planned = (job for job in findings.plan.jobs if job.name in records)
+    if changed := [job.name for job in planned if records[job.name].job.revisions != job.revisions]:
         yield f"The source code has changed since {joined(changed, most=3)} trained. Run dvc repro to train again."
 
 

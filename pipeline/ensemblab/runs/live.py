@@ -10,8 +10,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ensemblab.runs.files import atomic
-from ensemblab.runs.record import Progress
+from ensemblab.files import atomic
+from ensemblab.runs.folder import Progress, Record, Row
 from ensemblab.study import Study
 
 
@@ -28,9 +28,9 @@ def owner_lock(path: Path) -> FileLock:
     return FileLock(path.with_suffix(".lock"))
 
 
-def publish(study: Study, progress: Progress) -> None:
-    with atomic(live_file(study, progress.record.uid)) as path:
-        path.write_bytes(progress.model_dump_json().encode())
+def publish(study: Study, record: Record, history: list[Row]) -> None:
+    with atomic(live_file(study, record.uid)) as path:
+        path.write_bytes(Progress(record=record, history=history).model_dump_json().encode())
 
 
 def read_live(path: Path) -> Progress:

@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from ensemblab.errors import UserError
-from ensemblab.runs.files import atomic
+from ensemblab.files import atomic
 
 RECORD = "points.json"
 

@@ -16,8 +16,8 @@ from safetensors.numpy import save_file
 from ensemblab.config.specs import Plan
 from ensemblab.data.store import read_info
 from ensemblab.errors import UserError
-from ensemblab.runs.ensembles import Member
-from ensemblab.runs.files import atomic
+from ensemblab.files import atomic
+from ensemblab.runs.planned import Member
 from ensemblab.study import Study
 
 FORMAT = 1

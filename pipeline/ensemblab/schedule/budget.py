@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ensemblab.analysis.best import Selector
-from ensemblab.config.budget import first_arm
-from ensemblab.config.folds import whole_model
-from ensemblab.config.specs import PROBE, Job, Plan
+from ensemblab.config.sections import first_arm
+from ensemblab.config.specs import PROBE, Job, Plan, whole_model
 from ensemblab.data.store import read_data
 from ensemblab.runs.folder import Run
 
@@ -71,9 +70,8 @@ class Spending:
         tuned.sort(key=lambda model: [*archs, arch := self.networks[model].arch].index(arch))
         yield self._buy(f"A first model: {(first := (scouted or tuned)[0])}", self._first([first]))
         if self.plan.trial:  # the wiring, once
-            if rest := [
-                job for job in self._of(list(dict.fromkeys([first, *tuned[:1]])), 1) if job.name not in self.bought
-            ]:
+            models = list(dict.fromkeys([first, *tuned[:1]]))
+            if rest := [job for job in self._of(models, 1) if job.name not in self.bought]:
                 yield self._buy("The rest of the trial", rest)
             return
         while self.limit <= 3600 * self.budget.hours * (1 + 1e-9):
@@ -97,9 +95,7 @@ class Spending:
 
     def _while_it_pays(self, tuned: Sequence[str], seeds: int) -> Iterator[Step]:
         """Any model may get its first run, and only one that pays gets more."""
-        while (paying := self._paying(tuned)) and (
-            steps := list(self._fine_tune(paying if seeds > 1 else tuned, seeds))
-        ):
+        while (pays := self._paying(tuned)) and (steps := list(self._fine_tune(pays if seeds > 1 else tuned, seeds))):
             yield from steps
 
     def _probe(self, models: Iterable[str]) -> Iterator[Step]:
@@ -165,9 +161,7 @@ class Spending:
 
     def seconds(self, jobs: Sequence[Job]) -> float:
         """On the clock, with the tuning that they wait for. Each piece of work goes to the worker that has least."""
-        searches = {
-            found.arm: found for job in jobs if (found := self.plan.search_for(job)) and found.arm not in self.bought
-        }
+        searches = {each.arm: each for each in map(self.plan.search_for, jobs) if each and each.arm not in self.bought}
         pieces = [(search.count + 1) * self._work(search.trials[0]) for search in searches.values()]
         loads = [0.0] * (sharing := min(self.budget.workers, len(jobs)))
         for piece in sorted([*pieces, *map(self._work, jobs)], reverse=True):
@@ -187,9 +181,7 @@ class Spending:
             new = train + val + other - self.featured.get(job.model, 0)
             return JOB + speed.start * (new > 0) + new * speed.predict + train * speed.probe
         members = job.settings.get("members") if job.code.startswith("ste:") else 1
-        step = (
-            speed.train * (1 + int(str(members or 1))) / 2
-        )  # a head's step is about half products and half fixed work
+        step = speed.train * (1 + int(str(members or 1))) / 2  # a head's step is half products and half fixed work
         if job.network.frozen:
             return JOB + job.recipe.epochs * train * step
         epoch = train * (step + speed.predict * bool(job.teacher)) + val * speed.predict

@@ -37,9 +37,8 @@ class Display:
     def __init__(self, expected: Iterable[tuple[str, int]]) -> None:
         console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         name, note = (TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[note]}"))
-        self._bars = Progress(
-            name, BarColumn(20), note, console=console, transient=True, disable=not console.is_terminal
-        )
+        columns = name, BarColumn(20), note
+        self._bars = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
         self._overall = self._bars.add_task("All jobs", note="")
         self._left, self._seconds, self._timed = Counter[str](), dict[str, float](), Counter[str]()
         self._total = self._finished = 0
@@ -90,13 +89,10 @@ class Display:
         total = max(self._total, self._finished + len(self._running))
         note = f"{self._finished} of {total} done{self._time_left(workers)}{self.best}"
         self._bars.update(self._overall, total=total, completed=self._finished, note=note)
-        if self._bars.disable and (
-            self.best != self._said or time.monotonic() - self._printed >= SECONDS_BETWEEN_LINES
-        ):
+        due = self.best != self._said or time.monotonic() - self._printed >= SECONDS_BETWEEN_LINES
+        if self._bars.disable and due:
             self._printed, self._said = time.monotonic(), self.best
-            self.say(
-                "; ".join([note, *(f"{t.name} at {r.done}/{t.epochs}" for t, r in self._running.items() if r.done)])
-            )
+            self.say(note + "".join(f"; {t.name} at {r.done}/{t.epochs}" for t, r in self._running.items() if r.done))
 
     def _time_left(self, workers: int) -> str:
         """A kind of task that has not run yet is taken to be as fast as the others."""

@@ -2,8 +2,7 @@
 
 from filelock import Timeout
 
-from ensemblab.config.numerics import Numerics, source_digest
-from ensemblab.config.pin import require_planned_code
+from ensemblab.config.numerics import Numerics, require_planned_code, source_digest
 from ensemblab.config.specs import OWN, DataSpec, Job
 from ensemblab.errors import Diverged
 from ensemblab.methods.predictors import method_of

@@ -4,11 +4,11 @@ import shutil
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
-from ensemblab.config.choices import read_choices
 from ensemblab.config.keys import key
-from ensemblab.config.plan import read_written_plan, write_choices, write_if_changed, write_only
+from ensemblab.config.plan import read_choices, read_written_plan, write_choices, write_only
 from ensemblab.config.specs import Job
 from ensemblab.data.store import read_data
+from ensemblab.files import write_if_changed
 from ensemblab.runs.store import run_key
 from ensemblab.schedule.placement import Resources
 from ensemblab.schedule.policy import Policy
@@ -47,7 +47,7 @@ def second_look(policy: Policy) -> list[Job]:
     """The further seeds of the arms that the first look leaves undecided, with their baselines and teachers."""
     if not (plan := policy.plan).second_look:
         return []
-    from ensemblab.analysis.second_look import undecided_arms
+    from ensemblab.analysis.comparisons import undecided_arms
 
     arms = set(map("/".join, undecided_arms(policy.study, plan, policy.study.root / "runs")))
     return [job for job in plan.second_jobs if job.folder in arms]

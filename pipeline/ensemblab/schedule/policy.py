@@ -4,16 +4,16 @@ import asyncio
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ensemblab.config.choices import Tuned, trial_job, with_winner
 from ensemblab.config.keys import full_key
-from ensemblab.config.search import Point
+from ensemblab.config.plan import Tuned, trial_job, with_winner
+from ensemblab.config.settings import Point
 from ensemblab.config.specs import Job, Plan, Search
 from ensemblab.data.store import read_info
 from ensemblab.runs.folder import Run
 from ensemblab.runs.planned import teachers_digest
 from ensemblab.runs.store import Store
+from ensemblab.schedule.tuning import Ladder, trial_score
 from ensemblab.study import Study
-from ensemblab.tuning.ladder import Ladder, trial_score
 
 if TYPE_CHECKING:
     from ensemblab.schedule.budget import Step

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from ensemblab.analysis.best import Selector
 from ensemblab.config.catalog import TIMM
-from ensemblab.config.numerics import Numerics, source_digest
-from ensemblab.config.pin import require_planned_code
+from ensemblab.config.numerics import Numerics, require_planned_code, source_digest
 from ensemblab.config.specs import Job
 from ensemblab.schedule.display import Display, duration
 from ensemblab.schedule.placement import Resources

@@ -10,9 +10,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from ensemblab.commands import Git
-from ensemblab.config.plan import write_if_changed
 from ensemblab.config.specs import DataSpec
 from ensemblab.errors import UserError
+from ensemblab.files import write_if_changed
 from ensemblab.sources.listing import Indices, Listing, Pixels
 from ensemblab.study import Study
 

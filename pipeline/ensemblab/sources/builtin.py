@@ -65,9 +65,7 @@ def fetch(*downloads: Download) -> None:
         for download in downloads:
             build_once(download.product, partial(_obtain, download))
     except ConnectionError as error:
-        lacking = [
-            f"{url}\n    to {file}" for url, file, _, made in downloads if not made.exists() and not file.exists()
-        ]
+        lacking = [f"{url}\n    to {file}" for url, file, _, made in downloads if not (made.exists() or file.exists())]
         raise UserError("\n  ".join([f"{error}. Run the same command again, or fetch these:", *lacking])) from error
 
 

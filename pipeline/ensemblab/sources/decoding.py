@@ -12,7 +12,7 @@ import numpy as np
 from joblib import cpu_count
 from PIL import Image
 
-from ensemblab.config.pixels import Fit, Intensity, Window
+from ensemblab.config.settings import Fit, Intensity, Window
 from ensemblab.errors import UserError
 from ensemblab.sources import images
 from ensemblab.sources.images import UnreadableError, decode, fit, is_blank, opened

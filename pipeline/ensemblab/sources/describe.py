@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from ensemblab.config.plan import write_if_changed
-from ensemblab.data.about import About, about_file, contact_sheet_file, splits_file
-from ensemblab.data.store import SPLITS, Data, read_data
+from ensemblab.data.store import SPLITS, About, Data, about_file, contact_sheet_file, read_data, splits_file
+from ensemblab.files import write_if_changed
 from ensemblab.sources.images import fit
 from ensemblab.sources.listing import Flaw, Indices, Listing
 from ensemblab.sources.selection import Selection

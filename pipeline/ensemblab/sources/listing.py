@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from ensemblab.config.pixels import Window
+from ensemblab.config.settings import Window
 from ensemblab.errors import UserError
 
 Indices = NDArray[np.int64]

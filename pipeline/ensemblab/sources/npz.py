@@ -14,7 +14,7 @@ from numpy.lib.format import read_array_header_1_0, read_array_header_2_0, read_
 from numpy.lib.npyio import NpzFile
 from numpy.typing import NDArray
 
-from ensemblab.config.pixels import Fit
+from ensemblab.config.settings import Fit
 from ensemblab.data.store import SPLITS
 from ensemblab.errors import UserError, warn
 from ensemblab.sources.decoding import Stack, list_arrays

@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from ensemblab.config.pixels import Fit, Intensity
+from ensemblab.config.settings import Fit, Intensity
 from ensemblab.errors import UserError
 from ensemblab.sources.cache import ARCHIVE, unpacked
 from ensemblab.sources.columns import is_table

@@ -1,19 +1,23 @@
 """From a data set's spec to data/NAME: list the source, split it, decode it once, and describe it."""
 
+import math
+import os
 import shutil
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import IO
 
 import numpy as np
+from rich.console import Console
+from rich.progress import track
 
-from ensemblab.config.outputs import DATA_OUTPUTS
-from ensemblab.config.pixels import Window
+from ensemblab.config.settings import Window
 from ensemblab.config.specs import DataSpec
-from ensemblab.data.about import About
-from ensemblab.data.folds import folds_file
 from ensemblab.data.splits import generator
-from ensemblab.data.store import CALIBRATION, DataInfo, array_file, read_array, seal
+from ensemblab.data.store import CALIBRATION, About, DataInfo, array_file, create_split, read_array, seal
+from ensemblab.data.subsets import folds_file
 from ensemblab.errors import UserError, warn
 from ensemblab.sources.assignments import identify, remembered
 from ensemblab.sources.decoding import MUCH_CUT
@@ -24,12 +28,12 @@ from ensemblab.sources.own import list_own
 from ensemblab.sources.related import Relations, first_alike
 from ensemblab.sources.selection import Selection, capped, draw_splits, for_calibration, select, unfamiliar, with_folds
 from ensemblab.sources.watch import Watch
-from ensemblab.sources.writing import decode, write_images
-from ensemblab.study import Study
+from ensemblab.study import DATA_OUTPUTS, Study
 
 Reader = Callable[[Indices], Iterator[Pixels | UserError]]
 TRIAL_POOL = 10  # a trial chooses among this many times the images that it keeps
 SAMPLE = Path(__file__).parent / "fashion_sample" / "fashion-sample.npz"
+HEADROOM = 16 * 2**20  # for the labels' and the description's files
 
 
 def prepare(spec: DataSpec, study: Study) -> None:
@@ -75,9 +79,8 @@ def _store(listing: Listing, spec: DataSpec, study: Study) -> tuple[DataInfo, Ab
     if spec.evaluation_only:
         if not count:
             raise UserError("There are no images.")
-        listing = replace(
-            listing, splits=np.where((listing.splits == "test") | ("test" not in listing.splits), "test", "")
-        )
+        tested = (listing.splits == "test") | ("test" not in listing.splits)
+        listing = replace(listing, splits=np.where(tested, "test", ""))
     else:
         require_trained(listing.classes, listing.labels, listing.splits)
     if spec.path:
@@ -102,9 +105,7 @@ def _store(listing: Listing, spec: DataSpec, study: Study) -> tuple[DataInfo, Ab
         _save_groups(folder, chosen)
     if spec.folds:
         np.save(folds_file(folder), chosen.folds[np.concatenate([stored["train"], stored["test"]])])
-    info = seal(
-        folder, [name for name, gone in zip(listing.classes, held, strict=True) if not gone], spec.fit, intensity
-    )
+    info = seal(folder, [listing.classes[label] for label in np.flatnonzero(~held)], spec.fit, intensity)
     if spec.path and len(stored["val"]):  # no held-out image depends on them, so they stay out of the fingerprint
         _save_groups(folder, chosen)
     return info, describe(folder, listing, chosen, grouped=bool(spec.path or spec.folds))
@@ -202,3 +203,54 @@ def _warn_of_flaws(spec: DataSpec, info: DataInfo, about: About) -> None:
             warn(f"{spec.name}: {len(names):,} of {total:,} images {flaw}: {some(names, 3)}. {remedy}")
     if spec.intensity and not info.intensity:
         warn(f"{key}.intensity changes nothing, since no training image has more than 8 bits")
+
+
+def decode(folder: Path, listing: Listing, indices: Indices) -> tuple[Pixels, dict[int, UserError]]:
+    """The images at `indices`, in a temporary file, and why any of them are unreadable."""
+    _require_space(folder, len(indices), listing)
+    unreadable = {}
+    with tempfile.TemporaryFile(dir=folder) as file:
+        images = np.asarray(np.memmap(file, np.uint8, "w+", shape=(len(indices), *listing.shape)))
+        _reserve(file)
+    for row, (index, pixels) in enumerate(_read(listing, indices, f"Reading {folder.name}")):
+        if isinstance(pixels, UserError):
+            unreadable[index] = pixels
+        else:
+            images[row] = pixels
+    return images, unreadable
+
+
+def write_images(folder: Path, listing: Listing, stored: Mapping[str, Indices]) -> None:
+    """`stored` has each split's ascending indices."""
+    wanted = np.sort(np.concatenate(list(stored.values())))
+    _require_space(folder, len(wanted), listing)
+    images, places = [], np.zeros((len(listing.labels), 2), np.int64)  # an image's split, and its row there
+    for number, (split, indices) in enumerate(stored.items()):
+        images.append(np.asarray(create_split(folder, split, listing.labels[indices], listing.shape)))
+        places[indices, 0], places[indices, 1] = number, np.arange(len(indices))
+        with array_file(folder, split, "images").open("rb+") as file:
+            _reserve(file)
+    for index, pixels in _read(listing, wanted, f"Storing {folder.name}"):
+        if isinstance(pixels, UserError):
+            raise pixels
+        images[places[index, 0]][places[index, 1]] = pixels
+
+
+def _read(listing: Listing, indices: Indices, title: str) -> Iterable[tuple[int, Pixels | UserError]]:
+    console, pairs = Console(stderr=True), zip(indices.tolist(), listing.read(indices), strict=True)
+    return track(pairs, title, len(indices), console=console, transient=True) if console.is_terminal else pairs
+
+
+def _require_space(folder: Path, count: int, listing: Listing) -> None:
+    needed, free = count * (math.prod(listing.shape) + 8) + HEADROOM, shutil.disk_usage(folder).free
+    if needed > free:
+        raise UserError(
+            f"{count:,} images of {listing.shape[0]} × {listing.shape[1]} need {needed / 1e9:,.2f} GB in {folder}, "
+            f"and the disk has {free / 1e9:,.2f} GB free. Free some space, or set a smaller `size`."
+        )
+
+
+def _reserve(file: IO[bytes]) -> None:
+    """Claim the blocks now. If the disk filled up under a memory map, the process would die of SIGBUS."""
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(file.fileno(), 0, os.fstat(file.fileno()).st_size)

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ensemblab.config.specs import DataSpec
-from ensemblab.data.folds import deal_folds
 from ensemblab.data.splits import Mask, generator, hold_out, sample
 from ensemblab.data.store import CALIBRATION, HELD_OUT, SPLITS
+from ensemblab.data.subsets import deal_folds
 from ensemblab.errors import UserError
 from ensemblab.sources.assignments import UPGRADED, Row, column_for
 from ensemblab.sources.listing import Indices, Listing, require_trained, some
@@ -119,9 +119,8 @@ def for_calibration(
     pool, column = stored[split], f"{column_for(listing, spec)} {CALIBRATION}={share}"
     groups, earlier = np.unique(groups[pool], return_inverse=True)[1], np.array([rows[i].get(column, "") for i in pool])
     held, rng = np.isin(groups, groups[earlier == CALIBRATION]), generator(spec.split_seed, CALIBRATION)
-    held = hold_out(
-        listing.labels[pool], groups if np.bincount(groups).max() > 1 else None, share, rng, held, earlier == ""
-    )
+    related = groups if np.bincount(groups).max() > 1 else None
+    held = hold_out(listing.labels[pool], related, share, rng, held, earlier == "")
     for index, place in zip(pool, np.where(held, CALIBRATION, split).tolist(), strict=True):
         rows[index][column] = place
     return {split: pool[~held], CALIBRATION: pool[held]}

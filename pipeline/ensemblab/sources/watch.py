@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from ensemblab.config.outputs import MOVE_OUT, StageFolders
 from ensemblab.config.specs import DataSpec
 from ensemblab.errors import UserError
 from ensemblab.sources.columns import is_table
@@ -13,7 +12,7 @@ from ensemblab.sources.images import find_files, is_image
 from ensemblab.sources.listing import some
 from ensemblab.sources.own import kind_of
 from ensemblab.sources.table import read_table
-from ensemblab.study import Study
+from ensemblab.study import MOVE_OUT, StageFolders, Study
 
 NOTE = "Links to the images that a CSV lists, so that DVC notices when one changes. `dvc repro` makes them.\n"
 

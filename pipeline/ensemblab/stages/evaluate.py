@@ -1,6 +1,7 @@
 """Score the finished runs on shifted and unfamiliar images, if the plan asks for any."""
 
-from ensemblab.config.plan import read_plan, write_if_changed
+from ensemblab.config.plan import read_plan
+from ensemblab.files import write_if_changed
 from ensemblab.schedule.placement import Resources
 from ensemblab.stages.parent import stage
 

@@ -4,8 +4,8 @@ import os
 import shutil
 from collections.abc import Sequence
 
-from ensemblab.config.methods import PHASES
-from ensemblab.config.pin import require_pinned
+from ensemblab.config.catalog import PHASES
+from ensemblab.config.numerics import require_pinned
 from ensemblab.config.plan import read_written_plan
 from ensemblab.errors import UserError
 from ensemblab.plan.faults import unknown

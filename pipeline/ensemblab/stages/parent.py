@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from ensemblab.config.pin import require_pinned
+from ensemblab.config.numerics import require_pinned
 from ensemblab.errors import plain_errors
 from ensemblab.study import Study
 
@@ -31,9 +31,7 @@ def runs_every_stage(study: Study) -> bool:
     command = next((index for index, word in enumerate(words) if word in ("repro", "run")), None)
     if command is None or b"frozen:" in (study.root / "dvc.yaml").read_bytes():
         return False
-    return all(
-        (word[:1] == "-" or "=" in word) and word not in ("-i", "--interactive") for word in words[command + 1 :]
-    )
+    return all((arg[:1] == "-" or "=" in arg) and arg not in ("-i", "--interactive") for arg in words[command + 1 :])
 
 
 def _below_dvc() -> psutil.Process:

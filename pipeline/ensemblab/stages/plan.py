@@ -2,9 +2,8 @@
 
 import gc
 
-from ensemblab.config.numerics import Numerics
+from ensemblab.config.numerics import Numerics, require_pinned_numerics
 from ensemblab.config.own_networks import network_hash
-from ensemblab.config.pin import require_pinned_numerics
 from ensemblab.config.plan import write_plan
 from ensemblab.config.specs import Plan
 from ensemblab.errors import UserError

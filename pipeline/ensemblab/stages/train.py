@@ -2,7 +2,7 @@
 
 import sys
 
-from ensemblab.config.methods import PHASES
+from ensemblab.config.catalog import PHASES
 from ensemblab.schedule import phases
 from ensemblab.schedule.placement import Resources
 from ensemblab.stages.parent import runs_every_stage, stage

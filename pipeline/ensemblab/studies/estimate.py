@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ensemblab.config.budget import Speed
+from ensemblab.config.sections import Speed
 from ensemblab.config.settings import Network
 from ensemblab.config.specs import OWN, DataSpec, Job, Plan
 from ensemblab.data.preprocessing import Preprocessing
@@ -23,11 +23,11 @@ from ensemblab.methods import method_class
 from ensemblab.models.frozen import Backbone, freeze_blocks
 from ensemblab.plan.dry_run import outline
 from ensemblab.study import Study
+from ensemblab.training.checkpoint import WeightStore
 from ensemblab.training.context import JobContext
 from ensemblab.training.device import Runtime, set_up
 from ensemblab.training.features import BATCH
 from ensemblab.training.loop import Trainer
-from ensemblab.training.weights import WeightStore
 
 ENOUGH = 0.5  # seconds of steps to time for each kind of job
 
@@ -68,9 +68,7 @@ def _own_errors(study: Study, job: Job) -> Iterator[None]:
     except Exception as error:
         if not job.code.startswith(OWN) or explain(error):
             raise
-        frames = [
-            f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).is_relative_to(study.methods)
-        ]
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if study.methods in Path(f.filename).parents]
         where = f", at line {frames[-1].lineno} of {Path(frames[-1].filename).name}" if frames else ""
         raise UserError(
             f"{job.folder} fails on random images{where}: {error!r}. {TRACEBACK}=1 shows the traceback."

@@ -8,8 +8,8 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 
-from ensemblab.config.methods import FAMILIES
-from ensemblab.plan.editing import as_text
+from ensemblab.config.catalog import FAMILIES
+from ensemblab.plan.load import as_text
 from ensemblab.sources.own import Survey
 
 SEEDS, HIDDEN = 20, 256

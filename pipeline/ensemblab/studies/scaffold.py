@@ -41,9 +41,8 @@ def text_digest(content: bytes) -> str:
 
 
 def install_files(study: Study) -> None:
-    from ensemblab.config.numerics import Numerics
-    from ensemblab.config.pin import Pin
-    from ensemblab.config.plan import write_if_changed
+    from ensemblab.config.numerics import Numerics, Pin
+    from ensemblab.files import write_if_changed
 
     files = {name: (TEMPLATE / name).read_bytes() for name in FILES if not (study.root / name).exists()}
     for name, content in (files | managed_files()).items():

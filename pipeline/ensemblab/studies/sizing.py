@@ -10,8 +10,8 @@ from typing import Any
 import psutil
 import torch
 
-from ensemblab.config.budget import Speed
 from ensemblab.config.catalog import TIMM
+from ensemblab.config.sections import Speed
 from ensemblab.config.settings import Network
 from ensemblab.errors import UserError, warn
 from ensemblab.models.weights import pin_published

@@ -16,11 +16,10 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from ensemblab.commands import Git, dvc
-from ensemblab.config.outputs import DATA_OUTPUTS
 from ensemblab.errors import UserError, warn
-from ensemblab.runs.files import link_file
+from ensemblab.files import link_file
 from ensemblab.schedule.placement import Resources
-from ensemblab.study import Study
+from ensemblab.study import DATA_OUTPUTS, Study
 from ensemblab.sweeps.grid import Point
 
 SOURCE = ("dvc.yaml", "stages", "pipeline", "networks", "methods", "ensemblab.lock")

@@ -11,12 +11,11 @@ from typing import Any
 from ruamel.yaml import YAML, AliasEvent
 from ruamel.yaml.error import YAMLError
 
-from ensemblab.config.pin import require_pinned_numerics
-from ensemblab.config.plan import write_if_changed
+from ensemblab.config.numerics import require_pinned_numerics
 from ensemblab.config.specs import Job, Plan
 from ensemblab.errors import UserError
-from ensemblab.plan.editing import editable, with_keys
-from ensemblab.plan.load import parse_params
+from ensemblab.files import write_if_changed
+from ensemblab.plan.load import editable, parse_params, with_keys
 from ensemblab.plan.planner import make_plan
 from ensemblab.study import Study
 

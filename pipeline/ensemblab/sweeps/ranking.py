@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ensemblab.analysis.arms import Spread, grouped
 from ensemblab.analysis.verdicts import BETTER, Paired, Sample, Scale, compare
 from ensemblab.errors import UserError
-from ensemblab.runs.record import Record
+from ensemblab.runs.folder import Record
 from ensemblab.sweeps.grid import Point, affected_jobs, why_incomparable
 
 NO_VALIDATION = "there is no validation data, and test data must not choose. Set the data set's `validation` above 0"

@@ -8,15 +8,13 @@ from pathlib import Path
 import pandas as pd
 from tabulate import tabulate
 
-from ensemblab.analysis.arms import grouped
-from ensemblab.analysis.curves import Curve
-from ensemblab.config.methods import METHODS
-from ensemblab.report.escape import one_line, spreadsheet
+from ensemblab.analysis.arms import Curve, grouped
+from ensemblab.config.catalog import METHODS
 from ensemblab.report.figures import canvas
-from ensemblab.report.tables.formats import write_table
+from ensemblab.report.tables.formats import one_line, spreadsheet, write_table
 from ensemblab.report.tables.model import BLANK, Column, Row, Table, number, spread_entry, words
 from ensemblab.report.wording import SCORES, over_seeds
-from ensemblab.runs.record import Record
+from ensemblab.runs.folder import Record
 from ensemblab.sweeps.grid import why_overruled
 from ensemblab.sweeps.ranking import Means, Ranked, Ranking
 

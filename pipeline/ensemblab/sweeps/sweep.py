@@ -62,9 +62,8 @@ def sweep_study(study: Study, arguments: Sequence[str], asked: Resources, name: 
 
 def _announce(points: list[Point]) -> None:
     affected = affected_jobs(points)
-    print(
-        f"{len(points)} points, which differ in: {', '.join(dict.fromkeys(job.arm or job.method for job in affected))}"
-    )
+    arms = dict.fromkeys(job.arm or job.method for job in affected)
+    print(f"{len(points)} points, which differ in: {', '.join(arms)}")
     if overruled := why_overruled(points):
         warn(overruled)
     used = {job.dataset for job in affected}

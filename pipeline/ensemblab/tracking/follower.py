@@ -19,7 +19,7 @@ from pathlib import Path
 import psutil
 
 from ensemblab.errors import warn
-from ensemblab.runs.files import atomic
+from ensemblab.files import atomic
 from ensemblab.runs.live import live_files, owner_lock, unowned
 from ensemblab.study import Study
 from ensemblab.tracking.store import open_store, reason, server_address

@@ -12,17 +12,14 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import urlsplit
 
-from ensemblab.config.choices import read_choices
 from ensemblab.config.format1 import SECTIONS
-from ensemblab.config.plan import read_plan
+from ensemblab.config.plan import read_choices, read_plan
 from ensemblab.config.specs import OWN
 from ensemblab.errors import UserError
-from ensemblab.runs.folder import read_run
+from ensemblab.runs.folder import Record, Row, read_run
 from ensemblab.runs.live import live_files, read_live, unowned
-from ensemblab.runs.record import Record, Row
 from ensemblab.study import Study
-from ensemblab.tracking.experiment import Run, Store, valid_key
-from ensemblab.tracking.tags import EXPERIMENTS, NAME, PARENT, SOURCES, TEACHER
+from ensemblab.tracking.experiment import EXPERIMENTS, NAME, PARENT, SOURCES, TEACHER, Run, Store, valid_key
 
 EPOCHS_LOGGED, UPLOADED = "ensemblab.epochs_logged", "ensemblab.page"
 RECORDS = ("runs/*/*/*/*/run.json", "tuning/*/*/*/*/run.json")

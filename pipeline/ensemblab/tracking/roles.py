@@ -6,9 +6,8 @@ from contextlib import suppress
 from ensemblab.config.plan import read_plan
 from ensemblab.errors import UserError
 from ensemblab.study import Study
-from ensemblab.tracking.experiment import Run, Store
+from ensemblab.tracking.experiment import NAME, NOTE, PARENT, SHARED, SOURCES, SWEEP, TEACHER, TITLE, Run, Store
 from ensemblab.tracking.mirror import report_rows, report_uid, stored_records
-from ensemblab.tracking.tags import NAME, NOTE, PARENT, SHARED, SOURCES, SWEEP, TEACHER, TITLE
 from ensemblab.tracking.views import link, links, save_study_views
 
 COLOUR, OF_TUNING = "mlflow.runColor", re.compile(r".*/(trial\d+|tuning)")
@@ -94,9 +93,8 @@ def _description(run: Run, role: str, parent: Run | None, current: Run | None, b
         return [f"Tuning chose `{had['chosen']}` on validation images. The trials are nested under this run."]
     if role == "tuning":
         return ["**This is a trial of tuning, and no result.** It never saw the test images."]
-    lines = [
-        f"This is the study's current {kind}." if role == "current" else f"**This is not the study's current {kind}.**"
-    ]
+    whose = f"the study's current {kind}"
+    lines = [f"This is {whose}." if role == "current" else f"**This is not {whose}.**"]
     lines[0] += f" It belongs to {link(parent)}." if parent else ""
     lines[0] += f" The current one is {link(current)}." if current and current is not run else ""
     if teacher := by_id.get(had.get("teacher_run_id", "")):

@@ -13,7 +13,7 @@ from urllib.parse import quote
 from filelock import FileLock
 
 from ensemblab.errors import UserError, without_credentials
-from ensemblab.runs.files import atomic
+from ensemblab.files import atomic
 from ensemblab.study import Study
 from ensemblab.tracking.experiment import Store
 from ensemblab.tracking.mirror import report_rows, stored_records
@@ -52,9 +52,8 @@ def open_store(study: Study) -> Store:
                 MlflowClient(local_address(Path(folder)))
                 shutil.copyfile(Path(folder, DATABASE), scratch)
         client = MlflowClient(address)
-        return Store(
-            client, _experiment(study, client, artifacts, shared), lock, None if shared else study.home / ARTIFACTS
-        )
+        own = None if shared else study.home / ARTIFACTS
+        return Store(client, _experiment(study, client, artifacts, shared), lock, own)
 
 
 def _experiment(study: Study, client: "MlflowClient", artifacts: str | None, shared: bool) -> str:
@@ -76,9 +75,7 @@ def _experiment(study: Study, client: "MlflowClient", artifacts: str | None, sha
             return str(experiment.experiment_id)
         # A clone knows its experiment by the runs, and an experiment that no study uses is free.
         theirs, home = Store(client, experiment.experiment_id, FileLock("")).runs(), Study.at(study.home)
-        ours = {record.uid for record in stored_records(home).values()} | {
-            row["uid"] for row in report_rows(home.reports)
-        }
+        ours = {run.uid for run in stored_records(home).values()} | {row["uid"] for row in report_rows(home.reports)}
         if ours & theirs.keys() or not (theirs or any(key.startswith(STUDY) for key in experiment.tags)):
             client.set_experiment_tag(experiment.experiment_id, mark, "true")
             return str(experiment.experiment_id)

@@ -11,9 +11,8 @@ from tempfile import TemporaryDirectory
 from ensemblab.errors import UserError, warn
 from ensemblab.runs.points import RankedPoint, read_points
 from ensemblab.study import Study
-from ensemblab.tracking.experiment import Run, Store
+from ensemblab.tracking.experiment import EXPERIMENTS, NAME, NOTE, PARENT, SHARED, SOURCES, SWEEP, Run, Store
 from ensemblab.tracking.mirror import digest, mirror_folders, stored_records
-from ensemblab.tracking.tags import EXPERIMENTS, NAME, NOTE, PARENT, SHARED, SOURCES, SWEEP
 from ensemblab.tracking.views import link, save_sweep_view, view_link
 
 FILES, ORDER = "ensemblab.files", "ensemblab.order"
@@ -42,9 +41,8 @@ def _completed(study: Study, store: Store, point: RankedPoint) -> RankedPoint:
         return point
     get = [sys.executable, "-m", "dvc", "get", f"--rev={point.experiment}", str(study.root)]
     with TemporaryDirectory(dir=study.state) as folder:
-        if not any(
-            subprocess.run([*get, name], cwd=folder, capture_output=True).returncode for name in ("runs", "reports")
-        ):
+        fetches = (subprocess.run([*get, name], cwd=folder, capture_output=True) for name in ("runs", "reports"))
+        if not any(done.returncode for done in fetches):
             mirror_folders(copy := Study(Path(folder), study.home), store, point.experiment)
             return replace(point, uids=[record.uid for record in stored_records(copy).values()])
     if not has_runs:

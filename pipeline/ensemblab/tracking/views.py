@@ -5,8 +5,7 @@ import json
 import re
 from typing import Any
 
-from ensemblab.tracking.experiment import Run, Store, valid_key
-from ensemblab.tracking.tags import SHARED, SWEEP, VIEW, allowed_changes
+from ensemblab.tracking.experiment import SHARED, SWEEP, VIEW, Run, Store, allowed_changes, valid_key
 
 MODE = "workflowType=machine_learning"  # or MLflow's pages are about language models
 CURRENT, RUN_NAME = "tags.role = 'current'", "attributes.`Run Name`"

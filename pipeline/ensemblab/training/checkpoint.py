@@ -1,27 +1,74 @@
-"""Save and restore a trainer between epochs."""
+"""What a job saves on its way: the weights that it sets aside, and a checkpoint between epochs."""
 
 import json
 import time
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
-from safetensors.torch import load, save
-from torch import Tensor
+from safetensors import SafetensorError
+from safetensors.torch import load, load_file, save, save_file
+from torch import Tensor, nn
 
-from ensemblab.errors import warn
-from ensemblab.runs.files import atomic
-from ensemblab.training.loop import Trainer
-from ensemblab.training.weights import on_cpu
+from ensemblab.errors import UserError, warn
+from ensemblab.files import atomic, file_digest
+from ensemblab.runs.folder import weights_file
+
+if TYPE_CHECKING:
+    from ensemblab.training.loop import Trainer
 
 AT_RISK = 60.0  # seconds of work that a kill may cost, unless one epoch is longer
 WORK_PER_SAVE = 100  # within that, saving takes at most a hundredth of the time
 
 
+def on_cpu(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """As safetensors takes them: contiguous, and sharing no memory."""
+    return {key: value.detach().to("cpu", copy=True).contiguous() for key, value in state.items()}
+
+
+class WeightStore:
+    """Each is written once, beside the checkpoint, which only has to remember its digest."""
+
+    def __init__(self, folder: Path, files: Mapping[str, str] | None = None) -> None:
+        """`files` is for weights that have been copied out of their run, under other names."""
+        self.folder, self.files = folder, files
+        self.digests: dict[str, str] = {}
+
+    def path(self, name: str) -> Path:
+        return self.folder / self.files[name] if self.files else weights_file(self.folder, name)
+
+    def put(self, name: str, model: nn.Module) -> None:
+        with atomic(self.path(name)) as scratch:
+            save_file(on_cpu(model.state_dict()), scratch)
+        self.digests[name] = file_digest(self.path(name))
+
+    def load(self, name: str, model: nn.Module) -> nn.Module:
+        try:
+            stored = load_file(self.path(name))
+        except SafetensorError as error:
+            raise UserError(f"{self.path(name).name} is damaged: {error}") from error
+        try:
+            model.load_state_dict(stored)
+        except RuntimeError as error:
+            raise UserError(
+                f"{self.path(name).name} does not fit the network that its method's `predictor` builds: {error}"
+            ) from error
+        return model
+
+    def forget(self, name: str) -> None:
+        """Leave these weights out of the run folder. The file stays, since a checkpoint may count on it."""
+        del self.digests[name]
+
+    def holds(self, digests: Mapping[str, str]) -> bool:
+        return all(self.path(name).is_file() and file_digest(self.path(name)) == sha for name, sha in digests.items())
+
+
 class Checkpoints:
     """A checkpoint is a safetensors payload and its CRC. The one before it is kept, in case it is damaged."""
 
-    def __init__(self, folder: Path, trainer: Trainer) -> None:
+    def __init__(self, folder: Path, trainer: "Trainer") -> None:
         self.trainer, self.weights = trainer, trainer.method.bench.shelf
         self.latest, self.previous = folder / "checkpoint", folder / "checkpoint.previous"
         self.saved_at = self.asked_at = time.monotonic()

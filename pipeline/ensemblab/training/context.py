@@ -10,21 +10,19 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import update_bn
 
 from ensemblab.config.catalog import TIMM
-from ensemblab.config.folds import whole_model
-from ensemblab.config.specs import Job
-from ensemblab.data.augmentation import Augmentation
+from ensemblab.config.specs import Job, whole_model
 from ensemblab.data.feed import Feed
 from ensemblab.data.preprocessing import Preprocessing
 from ensemblab.data.store import Data, DataInfo, Split
-from ensemblab.data.transforms import Transform
+from ensemblab.data.transforms import Augmentation, Transform
 from ensemblab.errors import UserError, explain
 from ensemblab.models.build import build_network
-from ensemblab.models.classifier import Body
 from ensemblab.models.frozen import build_head, freeze_blocks
-from ensemblab.runs.record import SplitName
+from ensemblab.models.surgery import Body
+from ensemblab.runs.folder import SplitName
+from ensemblab.training.checkpoint import WeightStore
 from ensemblab.training.device import Runtime
 from ensemblab.training.randomness import generator, reseed
-from ensemblab.training.weights import WeightStore
 
 SAMPLE = 1000  # the training images that the curves follow, where there are no validation images
 # The values in one activation of an evaluation batch: 512 MiB in float32, and far below where 32-bit indices overflow.

@@ -9,7 +9,7 @@ import torch
 
 from ensemblab.config.settings import Precision
 from ensemblab.errors import UserError, warn
-from ensemblab.runs.record import UsedPrecision
+from ensemblab.runs.folder import UsedPrecision
 from ensemblab.training.gpus import unusable_gpu
 
 

@@ -15,17 +15,16 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from ensemblab.config.catalog import TIMM
-from ensemblab.config.folds import fold_of
 from ensemblab.config.keys import digest
-from ensemblab.config.specs import Job
+from ensemblab.config.specs import Job, fold_of
 from ensemblab.data.preprocessing import Preprocessing
 from ensemblab.data.store import Data
 from ensemblab.data.transforms import Transform
+from ensemblab.files import atomic
 from ensemblab.models.backbones import pretrained_cfg
 from ensemblab.models.frozen import Backbone
 from ensemblab.models.weights import described
-from ensemblab.runs.files import atomic
-from ensemblab.runs.record import Frozen
+from ensemblab.runs.folder import Frozen
 from ensemblab.study import Study
 from ensemblab.training.context import sized
 from ensemblab.training.flops import inference_flops
@@ -45,9 +44,7 @@ def with_features(study: Study, job: Job, data: Data, device: torch.device) -> t
     code = f"{job.network_hash} {job.revisions['loop']} {job.revisions['network']}"
     key = digest(spec.model_dump_json(exclude_defaults=True), preprocessing.model_dump_json(), code)
     folder, digests = study.state / "features" / key, _digests(study, job, data)
-    images = {
-        name: image for s, split in data.splits.items() for name, image in zip(digests[s], split.images, strict=True)
-    }
+    images = {name: x for s, split in data.splits.items() for name, x in zip(digests[s], split.images, strict=True)}
     stored = {path: arrays for path in sorted(folder.glob("*.safetensors")) if (arrays := _read(path))}
     known = {name for arrays in stored.values() for name in _names(arrays["digests"])}
     missing = [name for name in images if name not in known]

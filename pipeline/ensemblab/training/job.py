@@ -1,37 +1,40 @@
 """One job from its spec to its run folder, resuming wherever an earlier attempt stopped."""
 
+import os
+import platform
 import shutil
 import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from ensemblab.config.folds import fold_of
+from ensemblab import __version__
+from ensemblab.commands import Git
 from ensemblab.config.keys import full_key
+from ensemblab.config.numerics import source_digest
 from ensemblab.config.own_networks import network_hash
-from ensemblab.config.specs import TRIAL_TEACHER, DataSpec, Job
-from ensemblab.data.folds import read_fold
+from ensemblab.config.specs import TRIAL_TEACHER, DataSpec, Job, fold_of
+from ensemblab.data.store import DataInfo
+from ensemblab.data.subsets import read_fold, without_test
 from ensemblab.errors import Diverged, UserError
+from ensemblab.files import atomic, file_digest
 from ensemblab.runs import scores
-from ensemblab.runs.files import atomic
-from ensemblab.runs.folder import read_run, write_run
+from ensemblab.runs.folder import Divergence, Environment, Inputs, Outcome, Record, Row, read_run, write_run
 from ensemblab.runs.live import live_file, owner_lock, publish
-from ensemblab.runs.record import Divergence, Inputs, Outcome, Progress, Record, Row, Status
+from ensemblab.runs.planned import teachers_digest
 from ensemblab.study import Study
-from ensemblab.training import provenance
-from ensemblab.training.checkpoint import Checkpoints
+from ensemblab.training.checkpoint import Checkpoints, WeightStore
 from ensemblab.training.context import JobContext
 from ensemblab.training.device import Runtime, set_up
 from ensemblab.training.features import with_features
 from ensemblab.training.flops import count_flops
 from ensemblab.training.loop import Trainer
 from ensemblab.training.method import Method, count_parameters
-from ensemblab.training.weights import WeightStore
-from ensemblab.tuning.data import without_test
 
 
 def run_job(study: Study, job: Job, data_spec: DataSpec, make_method: Callable[[JobContext], Method]) -> Record:
@@ -53,17 +56,16 @@ def _attempt(study: Study, job: Job, data_spec: DataSpec, make_method: Callable[
     if job.trial_name:
         study.state.mkdir(exist_ok=True)
         data = without_test(data, study.state, job.sample)
-    inputs = provenance.inputs(study, job, data.info)
+    inputs = inputs_of(study, job, data.info)
     work = work_folder(study, job, inputs)
     earlier = _earlier_attempt(work)
     runtime = set_up(job.precision, job.deterministic, earlier.environment.precision if earlier else None)
     test_curves = earlier.heldout == "test" if earlier else data_spec.test_curves
-    teacher = provenance.teacher_weights(study, job)
+    teacher = WeightStore(study.run(job.teacher.run)).path(job.teacher.weights) if job.teacher else None
     if network_hash(job.network, study.networks) != job.network_hash:  # or it would be stored under the old key
         raise UserError(f"{job.name}: networks/ has changed since the plan was made. Run the same command again.")
-    data, images, backbone = (
-        with_features(study, job, data, runtime.device) if job.network.frozen else (data, None, None)
-    )
+    features = job.network.frozen and with_features(study, job, data, runtime.device)
+    data, images, backbone = features or (data, None, None)
     bench = JobContext(job, data, runtime, WeightStore(work), study.networks, teacher, test_curves)
     _announce(job, bench.runtime)
     trainer = Trainer(make_method(bench))
@@ -86,7 +88,7 @@ def _attempt(study: Study, job: Job, data_spec: DataSpec, make_method: Callable[
         heldout=bench.heldout,
         inputs=inputs,
         teacher_uid=read_run(study.run(job.teacher.run)).record.uid if job.teacher else None,
-        environment=provenance.environment(study, runtime, begun_in),
+        environment=_environment(study, replace(runtime, precision=begun_in)),
     )
     with atomic(work / "attempt.json") as path:
         path.write_bytes(record.model_dump_json().encode())
@@ -115,25 +117,25 @@ def _earlier_attempt(work: Path) -> Record | None:
 def _train(study: Study, record: Record, trainer: Trainer, checkpoints: Checkpoints) -> Record:
     # Only checkpointed epochs are published. A resumed job never repeats those, so no mirror sees a step twice.
     safe = list(trainer.history)
-    publish(study, Progress(record=record, history=safe))
+    publish(study, record, safe)
     try:
         for row in trainer.epochs():
             scored = f"loss {row['train_loss']:.3f}  {record.heldout} accuracy {row['heldout_accuracy']:.2f}%"
             print(f"{record.job.name}: epoch {row['epoch']:.0f}/{record.job.epochs[-1]}  {scored}")
             if checkpoints.save_if_due():
                 safe = list(trainer.history)
-                publish(study, Progress(record=record, history=safe))
+                publish(study, record, safe)
         record = _finish(study, record, trainer)
     except Diverged as error:
         divergence = Divergence(run=record.job.name, step=error.step, epoch=error.epoch)
         history = [row for row in trainer.history if row["epoch"] < error.epoch]
         return _diverged(study, record, divergence, history, trainer.optimizer.steps)
     except BaseException as error:
-        status: Status = "killed" if isinstance(error, KeyboardInterrupt) else "failed"
+        status = "killed" if isinstance(error, KeyboardInterrupt) else "failed"
         with suppress(OSError):  # the disk may be what failed
-            publish(study, Progress(record=record.model_copy(update={"status": status}), history=safe))
+            publish(study, record.model_copy(update={"status": status}), safe)
         raise
-    publish(study, Progress(record=record, history=trainer.history))
+    publish(study, record, trainer.history)
     return record
 
 
@@ -157,7 +159,7 @@ def _diverged(study: Study, record: Record, divergence: Divergence, history: lis
     )
     record = record.model_copy(update={"status": "diverged", "outcome": outcome, "divergence": divergence})
     write_run(study.run(record.job.name), record, history, {}, {})
-    publish(study, Progress(record=record, history=history))
+    publish(study, record, history)
     return record
 
 
@@ -191,3 +193,28 @@ def _finish(study: Study, record: Record, trainer: Trainer) -> Record:
     split, accuracy = ("validation", "val_accuracy") if record.job.trial_name else ("test", "test_accuracy")
     print(f"{record.job.name}: {split} accuracy {metrics[accuracy]:.2f}%, trained in {outcome.seconds:.1f} s")
     return record
+
+
+def inputs_of(study: Study, job: Job, data: DataInfo) -> Inputs:
+    teachers = [read_run(study.run(name)) for name in job.taught_by]
+    for run in teachers:
+        for name in [job.teacher.weights] if job.teacher else run.outcome.networks:
+            path = WeightStore(run.folder).path(name)
+            if not path.is_file() or file_digest(path) != run.outcome.weights.get(name):
+                raise UserError(f"{job.name}: its teacher's weights, {path}, are missing or changed. Run `dvc repro`.")
+    return Inputs(data=data.fingerprint, teacher=teachers_digest(job, teachers), code=source_digest())
+
+
+def _environment(study: Study, runtime: Runtime) -> Environment:
+    commit = os.environ.get("DVC_EXP_BASELINE_REV")
+    with suppress(OSError, UserError):
+        commit = commit or Git(study.home, {})("rev-parse", "HEAD")
+    versions = {"ensemblab": __version__, "python": platform.python_version(), "numpy": np.__version__}
+    return Environment(
+        device=runtime.name,
+        precision=runtime.precision,
+        threads=torch.get_num_threads(),
+        versions={**versions, "torch": str(torch.__version__)},
+        git_commit=commit,
+        dvc_experiment=os.environ.get("DVC_EXP_NAME"),
+    )

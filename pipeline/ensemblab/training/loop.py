@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ensemblab.errors import Diverged
-from ensemblab.runs.record import Row
+from ensemblab.runs.folder import Row
 from ensemblab.training.executor import Executor, Replays
 from ensemblab.training.method import Method
 from ensemblab.training.optimizer import LossScale, Optimizer

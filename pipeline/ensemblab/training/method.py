@@ -12,15 +12,14 @@ from torch.nn import functional as F
 
 from ensemblab.config import settings as config
 from ensemblab.config.catalog import Architecture
-from ensemblab.config.search import Space
+from ensemblab.config.settings import Space
 from ensemblab.config.specs import Job
 from ensemblab.models.members import Members, pool
 from ensemblab.models.surgery import fold
-from ensemblab.runs.record import Row
+from ensemblab.runs.folder import Row
 from ensemblab.training.context import JobContext
 from ensemblab.training.metrics import scores
-from ensemblab.training.optimizer import Optimizer
-from ensemblab.training.schedules import scheduled
+from ensemblab.training.optimizer import Optimizer, scheduled
 
 Faults = Iterator[tuple[str, str]]  # a setting's name, or "" for the whole arm, and what is wrong
 Count = Annotated[int, Field(ge=2, le=256)]  # of members, passes or samples
@@ -157,9 +156,8 @@ class Method:
         predictor = self.predictor(names).to(self.bench.runtime.device)
         logits = self.bench.final_logits(predictor)
         members = {name.replace("logits", "members"): each for name, each in logits.items() if each.ndim == 3}
-        return Delivery(
-            names, count_parameters(predictor), {name: pool(each) for name, each in logits.items()} | members
-        )
+        pooled = {name: pool(each) for name, each in logits.items()}
+        return Delivery(names, count_parameters(predictor), pooled | members)
 
     def why_not_capturable(self) -> str | None:
         """A subclass does not inherit the declaration, since it may add Python that a graph would leave out."""

@@ -1,7 +1,10 @@
-"""SGD and AdamW, by torch's own fused updates in their functional form. Making a torch.optim.Optimizer imports the
-compiler, which takes longer than many of a small study's jobs train.
+"""SGD and AdamW, and the schedules that set their rate anew for every step.
+
+The updates are torch's own fused ones, in their functional form. Making a torch.optim.Optimizer imports the compiler,
+which takes longer than many of a small study's jobs train.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -128,3 +131,35 @@ class Optimizer:
         for name, tensor in self.state_dict().items():
             tensor.copy_(state[name])
         self.steps = int(state["steps"])
+
+
+def scheduled(shape: str, step: int, steps: int, lr: float, warmup: float = 0.0, final: float | None = None) -> float:
+    """A linear rise to `lr` over the share `warmup` of the steps, and then `shape` down to `final`, or its own end."""
+    warm = int(warmup * steps)
+    if step < warm:
+        return lr * (step + 1) / (warm + 1)
+    done = (step - warm) / (steps - warm)
+    if shape == "plateau":
+        return plateau_decay(done, lr, final or lr / 100)
+    if shape == "cosine":
+        return lr + ((final or 0.0) - lr) * (1 - math.cos(math.pi * done)) / 2
+    return step_decay(step, steps, lr, final) if shape == "step" else lr
+
+
+def plateau_decay(done: float, lr: float, final: float) -> float:
+    """`lr` for the first half of the schedule, falling linearly to `final` at nine tenths, then flat."""
+    return lr + (final - lr) * min(max((done - 0.5) / 0.4, 0.0), 1.0)
+
+
+def triangle(cycles: float, high: float, low: float) -> float:
+    """`high` at each whole number of cycles, `low` halfway between."""
+    return low + (high - low) * abs(2 * (cycles % 1) - 1)
+
+
+def inverse_time(step: int, lr: float, decay: float) -> float:
+    return lr / (1 + decay * step)
+
+
+def step_decay(step: int, steps: int, lr: float, final: float | None = None) -> float:
+    """`lr`, and from two thirds on `final`, by default a tenth of it."""
+    return lr if 3 * step < 2 * steps else final or lr / 10

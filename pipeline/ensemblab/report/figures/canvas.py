@@ -19,9 +19,8 @@ from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import Bbox
 from PIL import Image
 
-from ensemblab.analysis.arms import Arm
-from ensemblab.analysis.curves import Curve
-from ensemblab.report.escape import one_line
+from ensemblab.analysis.arms import Arm, Curve
+from ensemblab.report.tables.formats import one_line
 
 DPI = 150
 WIDTH = 3.6  # of a panel in inches, which is a phone's screen at 100 pixels to the inch

@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from ensemblab.analysis.arms import Arm, by_setting, grouped
-from ensemblab.analysis.curves import Curve, curve, own_runs
+from ensemblab.analysis.arms import Arm, Curve, by_setting, curve, grouped, own_runs
 from ensemblab.analysis.findings import Findings
 from ensemblab.analysis.metrics import reliability, risks
-from ensemblab.config.evaluation import SEVERITIES
+from ensemblab.config.sections import SEVERITIES
 from ensemblab.report.figures.canvas import GREY, Chart, Line, Panel, colour, plot
 from ensemblab.report.wording import for_family
 
@@ -31,9 +30,7 @@ def training_charts(findings: Findings) -> Iterator[Chart]:
                 "heldout_nll": f"NLL on {_images(some[0])}",
             }.items():
                 lines = [Line(arm.label, _history(findings, arm, metric), colour(arm)) for arm in some]
-                lines += [
-                    Line("Teacher", curve(findings.histories, runs, metric, True), GREY, ":") for runs in unlisted
-                ]
+                lines += [Line("Teacher", curve(findings.histories, own, metric, True), GREY, ":") for own in unlisted]
                 panels.append(Panel(some[0].setting.label, EPOCH, quantity, lines))
         caption = BANDS * (len(findings.plan.seeds) > 1) + " A student branches off its teacher." * any(
             arm.job.teacher for arm in arms

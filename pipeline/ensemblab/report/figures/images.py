@@ -11,14 +11,13 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ensemblab.analysis.arms import by_setting
-from ensemblab.analysis.choice import choose
 from ensemblab.analysis.findings import Findings
 from ensemblab.analysis.metrics import confusion, most_confused
-from ensemblab.analysis.recommendation import Recommendation
+from ensemblab.analysis.recommendation import Recommendation, choose
 from ensemblab.analysis.results import required_array
 from ensemblab.report.figures.canvas import DPI, WIDTH, Chart, Sheet, cells, fitted
 
-MAPPED_IMAGES, MAPPED_HEADS = 4, 7
+MAPPED_IMAGES, MAPPED_HEADS, MAP_ARRAYS = 4, 7, ("images", "labels", "teacher", "heads")
 NAMED_CLASSES, COUNTED_CLASSES = 110, 15  # the most that leave room for names, and for a count in each square
 CONFUSED_CLASSES = 40  # shown where there are too many to name
 
@@ -35,9 +34,7 @@ def map_charts(findings: Findings) -> Iterator[Chart]:
     for setting, arms in by_setting(mapped).items():
         [best] = choose(arms, findings.plan)
         run, pictures = findings.runs[best.run], []
-        images, labels, teacher, heads = (
-            required_array(run, f"map_{n}") for n in ("images", "labels", "teacher", "heads")
-        )
+        images, labels, teacher, heads = (required_array(run, f"map_{name}") for name in MAP_ARRAYS)
         maps = {"Teacher": teacher} | {f"Head {index}": head for index, head in enumerate(heads[:MAPPED_HEADS], 1)}
         for row, image in enumerate(images[:MAPPED_IMAGES]):
             pictures += [(image, [run.record.classes[labels[row]]])]

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from ensemblab.analysis.arms import by_setting, grouped
-from ensemblab.analysis.curves import Curve
+from ensemblab.analysis.arms import Curve, by_setting, grouped
 from ensemblab.analysis.findings import Findings
 from ensemblab.analysis.verdicts import BETTER, WORSE
 from ensemblab.report.figures.canvas import DPI, GREY, Chart, Line, Panel, Sheet, colour, fitted, plot

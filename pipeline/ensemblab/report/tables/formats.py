@@ -1,7 +1,9 @@
-"""A table as Markdown, booktabs LaTeX and CSV."""
+"""A table as Markdown, booktabs LaTeX and CSV, in each of which text stays text."""
 
 import csv
 import io
+import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -9,10 +11,39 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from ensemblab.report.escape import latex, markdown, spreadsheet
 from ensemblab.report.tables.model import Table, Value
 
 ROWS_ON_A_PAGE = 28  # which leaves room for the headings of sections
+_GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi - pi rho varsigma sigma tau upsilon"
+_CAPITALS = {"Γ": "Gamma", "Δ": "Delta", "Θ": "Theta", "Λ": "Lambda", "Π": "Pi", "Σ": "Sigma", "Φ": "Phi", "Ω": "Omega"}
+_MATHS = {"±": "pm", "×": "times", "·": "cdot", "≤": "leq", "≥": "geq", "≈": "approx", "→": "rightarrow", "µ": "mu"}
+_LATEX = {
+    **{chr(ord("α") + i): rf"$\{name}$" for i, name in enumerate(f"{_GREEK} phi chi psi omega".split()) if name != "-"},
+    **{char: rf"$\{name}$" for char, name in (_CAPITALS | _MATHS).items()},
+    **{char: rf"\{char}" for char in "&%$#_{}"},
+    **{char: f"{{{char}}}" for char in "[]*"},  # after a row's \\ these would be read as its arguments
+    **{char: rf"\textsuperscript{{{digit}}}" for digit, char in enumerate("⁰¹²³⁴⁵⁶⁷⁸⁹")},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "`": r"\textasciigrave{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "°": r"\textdegree{}",
+    "ß": r"\ss{}",
+    "ø": r"\o{}",
+    "æ": r"\ae{}",
+    "ł": r"\l{}",
+    '"': "''",
+    "’": "'",
+    "−": "$-$",
+    "–": r"\textendash{}",
+    "—": r"\textemdash{}",
+}
+_ACCENTS = dict(
+    zip("\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327", "`'^~=u.\"rHvc", strict=True)
+)
 
 
 def write_table(table: Table, folder: Path) -> None:
@@ -96,3 +127,30 @@ def as_csv(table: Table) -> str:
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
     writer.writerows([spreadsheet(value) if isinstance(value, str) else value for value in line] for line in lines)
     return text.getvalue()
+
+
+def one_line(text: str) -> str:
+    return " ".join("".join(" " if unicodedata.category(char) == "Cc" else char for char in text).split())
+
+
+def latex(text: str) -> str:
+    """ASCII that pdflatex sets without any package. A character that it has no glyph for becomes its code point."""
+    return re.sub("-(?=-)", "-{}", "".join(map(_latex_character, unicodedata.normalize("NFC", one_line(text)))))
+
+
+def _latex_character(char: str) -> str:
+    if char in _LATEX or char.isascii():
+        return _LATEX.get(char, char)
+    base, *marks = list(unicodedata.normalize("NFD", char))
+    if base.isascii() and base.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
+        return f"\\{_ACCENTS[marks[0]]}{{{base}}}"
+    return f"{{[}}U+{ord(char):04X}{{]}}"
+
+
+def markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&$~#])", r"\\\1", one_line(text))
+
+
+def spreadsheet(text: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from running the text as a formula."""
+    return f"'{text}" if one_line(text).startswith(("=", "+", "-", "@")) else text

@@ -96,9 +96,8 @@ def measure(metric: str, title: str, digits: int, best: int = 0, group: str = ""
         spread, competes = arm.spread(metric), best and (arm.ratio("epochs", arm.plain) or 1) <= 1
         basis = [f"{result.value(metric):,.{digits}f} in {result.folders}" for result in arm.results]
         rank = best * round(spread.mean, digits) if competes else None
-        return replace(
-            spread_entry(spread, digits, deviation), basis=basis, runs=[r.run for r in arm.results], rank=rank
-        )
+        runs = [result.run for result in arm.results]
+        return replace(spread_entry(spread, digits, deviation), basis=basis, runs=runs, rank=rank)
 
     return Column(title, entry, group)
 
@@ -137,9 +136,7 @@ def arm_table(
             known, setting = {key: entry for arm in row for key, entry in cells[arm].items()}, row[0].setting
             section = {"columns": setting.label, "datasets": setting.model_label}.get(across)
             label = words(max((arm.label for arm in row), key=len))
-            rows.append(
-                Row([label, *(known.get(k, BLANK) for k in keys)], section or "Variants" * bool(row[0].variant))
-            )
+            rows += [Row([label, *(known.get(k, BLANK) for k in keys)], section or "Variants" * bool(row[0].variant))]
     sections = {"columns": "Setting", "datasets": "Model", "settings": "Section"}[across]
     heads = [Column("Method", numeric=False), *map(headings.__getitem__, keys)]
     return Table(name, title, caption.strip(), heads, rows, shown, (), sections)

@@ -1,12 +1,14 @@
 """The papers' own figures, beside ours and each with its own budget.
 
 INE: Li et al., ACM TIST 12(5), 2021. STE: Labach et al., arXiv 1911.09669.
-The field: baselines/cifar/README.md of google/uncertainty-baselines.
+The field: baselines/cifar/README.md of google/uncertainty-baselines. Its `training` is in TPU core-hours, as a
+multiple of plain training's 1.1 × 8. `seconds` are from the INE paper's Table 4.
 """
 
 from collections.abc import Iterator
-from itertools import product
-from typing import Any
+from pathlib import Path
+
+import pandas as pd
 
 from ensemblab.analysis.arms import Arm
 from ensemblab.analysis.findings import Findings
@@ -17,46 +19,14 @@ from ensemblab.report.tables.scores import flops, seconds_entry, seeds_of, with_
 from ensemblab.report.wording import joined
 
 PLACES = "So this table places our numbers, and tests nothing."
-_BUDGET = {"vgg16": 300, "preresnet164": 225, "wrn28x10": 300}
-_CIFAR = list(product(("cifar100", "cifar10"), _BUDGET))
-_TABLE_3: dict[str, list[tuple[float, float | None]]] = {  # mean and deviation, in the order of _CIFAR
-    "sgd": [(72.55, 0.10), (78.49, 0.36), (80.82, 0.23), (93.25, 0.16), (95.28, 0.10), (96.18, 0.11)],
-    "ine": [(73.46, 0.20), (79.26, 0.22), (82.17, 0.03), (93.29, 0.05), (95.49, 0.06), (96.54, 0.05)],
-    "swa": [(74.27, 0.12), (80.35, 0.16), (82.15, 0.27), (93.64, 0.18), (95.83, 0.03), (96.79, 0.05)],
-    "ine_plus": [(74.39, 0.29), (80.55, 0.23), (82.37, 0.04), (93.71, 0.15), (95.84, 0.06), (96.65, 0.08)],
-    "fge": [(74.26, None), (79.84, None), (82.27, None), (93.52, None), (95.45, None), (96.36, None)],
-    "ine_plus_plus": [(74.65, 0.18), (80.81, 0.26), (82.44, 0.10), (93.73, 0.15), (95.89, 0.05), (96.66, 0.12)],
-}
-_COPIED: dict[str, dict[str, int]] = {"sgd": {"vgg16": 200, "preresnet164": 150, "wrn28x10": 200}, "swa": {}, "fge": {}}
-_TABLE_4 = {  # seconds
-    ("cifar100", "vgg16"): {"sgd": 7_390, "swa": 7_497, "ine": 7_458, "ine_plus": 7_526},
-    ("cifar100", "preresnet164"): {"sgd": 15_116, "swa": 15_405, "ine": 15_744, "ine_plus": 15_909},
-    ("cifar100", "wrn28x10"): {"sgd": 22_615, "swa": 22_981, "ine": 23_701, "ine_plus": 23_924},
-}
-_TRANSFER = list(product(("resnet101", "inception_v3"), ("dtd", "aircraft", "flowers102", "cars")))
-_TABLE_5 = {  # in the order of _TRANSFER
-    "l2": (65.53, 73.03, 89.41, 89.03, 68.62, 79.87, 88.16, 89.74),
-    "l2_swa": (66.77, 73.49, 90.01, 88.89, 68.95, 80.26, 88.80, 89.73),
-    "l2sp": (69.15, 74.17, 89.97, 89.55, 70.43, 81.76, 88.34, 89.35),
-    "ine_l2sp": (71.17, 77.77, 92.00, 90.60, 71.28, 82.44, 91.85, 91.29),
-}
-_ABLATIONS = {
-    ("cifar100", "ine", "2 heads without distillation"): {"accuracy": 72.16, "sd": 0.19, "where": "Section 4.2"},
-    ("cifar10", "ine", "2 heads without distillation"): {"accuracy": 92.89, "sd": 0.04, "where": "Section 4.2"},
-    ("cifar100", "ine_plus", "32 heads"): {"accuracy": 73.18, "where": "Section 4.4.1"},
-}
-_FIELD: dict[str, dict[str, Any]] = {  # `training` is in TPU core-hours, as a multiple of plain training's 1.1 × 8
-    "plain": {"accuracy": 79.8, "nll": 0.875, "training": 1, "where": "Deterministic"},
-    "batch_ensemble": {"accuracy": 81.9, "nll": 0.690, "training": 5, "where": "BatchEnsemble of 4"},
-    "mimo": {"accuracy": 82.0, "nll": 0.690, "where": "MIMO"},
-    "mc_dropout": {"accuracy": 80.7, "nll": 0.785, "training": 1, "where": "MC dropout, 30 passes"},
-    "deep_ensemble": {"accuracy": 82.7, "nll": 0.666, "training": 4, "where": "Ensemble of 4"},
-}
+FIGURES = Path(__file__).with_name("published.csv")
 
 
 def published_tables(findings: Findings) -> Iterator[Table]:
     """Each is empty unless the study has a paper's own data set and network at full size."""
-    rows = {arm: row for arm in findings.arms if (row := published(arm))}
+    known = {tuple(row.iloc[:4]): row.dropna().to_dict() for _, row in pd.read_csv(FIGURES).iterrows()}
+    keys = {arm: (*(_stock_setting(arm) or ()), _case(arm), arm.results[0].method) for arm in findings.arms}
+    rows = {arm: known[key] for arm, key in keys.items() if key in known}
 
     def theirs(field: str, title: str, form: str) -> Column:
         def entry(arm: Arm) -> Entry:
@@ -115,25 +85,6 @@ def published_tables(findings: Findings) -> Iterator[Table]:
     columns += [theirs("training", "Training", "{:.0f}×"), source]
     arms = [arm for arm, row in rows.items() if "nll" in row]
     yield arm_table("published_field", "Beside the field's published figures", caption, arms, columns)
-
-
-def published(arm: Arm) -> dict[str, Any]:
-    """What is published for the arm's data, network and method, and `where`. Empty if nothing is."""
-    setting, case, method = _stock_setting(arm) or ("", ""), _case(arm), arm.results[0].method
-    source, arch = setting
-    if case == "field" and setting == ("cifar100", "wrn28x10"):
-        return _FIELD.get(method, {})
-    if arch == "vgg16" and case and (found := _ABLATIONS.get((source, method, case))):
-        return {**found, "epochs": _BUDGET[arch]}
-    if case == "paper" and setting in _CIFAR and method in _TABLE_3:
-        (accuracy, sd), seconds = _TABLE_3[method][_CIFAR.index(setting)], _TABLE_4.get(setting, {}).get(method)
-        where, epochs = "Table 3" + ", copied" * (method in _COPIED), _COPIED.get(method, _BUDGET).get(arch)
-        return {"accuracy": accuracy, "sd": sd, "epochs": epochs, "seconds": seconds, "where": where}
-    if case == "paper" and (arch, source) in _TRANSFER and method in _TABLE_5:
-        return {"accuracy": _TABLE_5[method][_TRANSFER.index((arch, source))], "where": "Table 5"}
-    if (case, *setting, method) == ("paper", "cifar10", "lenet5", "ste_dropout"):
-        return {"gain": 3.9, "epochs": 256}
-    return {}
 
 
 def _case(arm: Arm) -> str | None:

@@ -9,7 +9,7 @@ from ensemblab.analysis.arms import Arm, Spread, by_setting, grouped
 from ensemblab.analysis.findings import Findings
 from ensemblab.analysis.metrics import recall
 from ensemblab.analysis.tuning import TunedArm
-from ensemblab.config.evaluation import CORRUPTIONS
+from ensemblab.config.sections import CORRUPTIONS
 from ensemblab.report.tables.model import (
     BLANK,
     Column,
@@ -84,9 +84,8 @@ def _budgets(arms: Sequence[Arm]) -> str:
     ratios = {arm: arm.ratio("epochs", arm.plain) or 1 for arm in arms if arm.results}
     usual = sorted({arm.results[0].epochs for arm, ratio in ratios.items() if ratio == 1})
     others = [f"{arm.label} ({ratio:.3g}× that)" for arm, ratio in ratios.items() if ratio != 1]
-    budget = (
-        f"The budget is {joined(map(str, usual), 'or')} epochs, any teacher's included" if usual else "None finished"
-    )
+    epochs = usual and joined(map(str, usual), "or")
+    budget = f"The budget is {epochs} epochs, any teacher's included" if usual else "None finished"
     return budget + (f", except for {joined(others)}." if others else ".")
 
 
@@ -150,9 +149,7 @@ def uncertainty_tables(findings: Findings) -> Iterator[Table]:
         "test set."
     )
     if any(arm.has("ensemble_equivalent") for arm in arms):
-        caption += (
-            " The ensemble equivalent is how many plain networks together reach that scaled NLL: higher is better."
-        )
+        caption += " The ensemble equivalent is how many plain networks reach that scaled NLL: higher is better."
     columns += [measure("ensemble_equivalent", "Ensemble equivalent", 2, 1)]
     yield arm_table("calibration", "Calibration on the test set", caption, arms, columns)
     titles = {"accuracy": "Accuracy (%)", "head_accuracy": "Member accuracy (%)", "disagreement": "Disagreement (%)"}

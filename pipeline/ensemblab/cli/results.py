@@ -1,5 +1,7 @@
-"""`ensemblab ui` and `ensemblab sync`."""
+"""The commands that use a study's results: `ui`, `sync`, `export` and `predict`."""
 
+import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -69,3 +71,27 @@ def _synced(study: Study) -> tuple["Store", int]:
         raise
     except Exception as error:  # MLflow passes on its database's and HTTP client's own errors
         raise UserError(f"MLflow could not be updated: {reason(error)}") from error
+
+
+def export(
+    run: Annotated[str, typer.Argument(help="`best`, or a name from the `run` column of reports/runs.csv.")],
+    folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    onnx: Annotated[bool, typer.Option("--onnx", help="Also write model.onnx.")] = False,
+) -> None:
+    """Save a run as weights, a torch.export program, a script that classifies photos, and an MLflow model."""
+    from ensemblab.export.write import export_run
+
+    export_run(Study.here(), run, folder, onnx)
+    print(f"Exported {run} to {folder}")
+
+
+def predict(
+    model: Annotated[Path, typer.Argument(help="A folder that `export` wrote.")],
+    images: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.")],
+    top: Annotated[int, typer.Option(min=1, help="Rows for each image, the likeliest class first.")] = 1,
+    calibrated: Annotated[bool, typer.Option("--calibrated", help="Apply the fitted temperature.")] = False,
+) -> None:
+    """Print each image's predicted class as CSV. Images in folders named after classes are also scored."""
+    from ensemblab.export.predictor import write_predictions
+
+    write_predictions(model, images, top, sys.stdout, calibrated)

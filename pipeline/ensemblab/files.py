@@ -34,3 +34,12 @@ def link_file(source: str | Path, target: str | Path) -> None:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_if_changed(path: Path, content: bytes) -> None:
+    """A new file, since DVC may have linked the old one into its cache."""
+    if not path.is_file() or path.read_bytes() != content:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        scratch = path.with_name(f"{path.name}.part")
+        scratch.write_bytes(content)
+        scratch.replace(path)

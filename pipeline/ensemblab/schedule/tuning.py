@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from pydantic import JsonValue
 
-from ensemblab.config.choices import TrialScore
-from ensemblab.config.search import Point, Range, Space
+from ensemblab.config.plan import TrialScore
+from ensemblab.config.settings import Point, Range, Space
 from ensemblab.config.specs import Score, Search
 from ensemblab.runs.folder import Run
 
