@@ -130,15 +130,13 @@ def test_a_row_that_starts_its_heads_from_the_teacher_says_so(tmp_path):
 
 def figures(folder, source, model, **changes):
     raw = params(seeds=[1], datasets={"toy": {"source": source}}, models={"cnn": model}, **changes)
-    return {
-        arm.key: found for arm in analyse(*finished_study(folder, raw, images=12)).arms if (found := published(arm))
-    }
+    return {arm.key: found for arm, found in published(analyse(*finished_study(folder, raw, images=12)).arms).items()}
 
 
 def test_published_figures_come_with_their_own_budgets(tmp_path):
     variants = {"off": {"objective": "none"}, "m32": {"heads": 32}, "m4": {"heads": 4}}
     found = figures(tmp_path, "cifar100", {"arch": "vgg16"}, ine={**GRID, "variants": variants})
-    assert {key: (figure["accuracy"], figure["epochs"]) for key, figure in found.items()} == {
+    assert {key: (figure["accuracy"], figure.get("epochs")) for key, figure in found.items()} == {
         "sgd": (72.55, 200),
         "ine": (73.46, 300),
         "ine-off": (72.16, 300),

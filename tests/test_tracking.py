@@ -107,7 +107,7 @@ def test_a_job_appears_live_is_marked_when_killed_and_continues_with_no_step_twi
             assert (run.info.status, len(curve(store, run, "train_loss"))) == ("RUNNING", epochs)
         sync_live(study, store)
         assert (by_name(store)[SGD].info.status, live_files(study)) == ("KILLED", [])
-    publish(study, Progress(record=stored.record, history=stored.history()))
+    publish(study, stored.record, stored.history())
     sync_live(study, store)
     assert assert_mirrored(store, stored.folder).info.run_id == run.info.run_id
     assert len(store.runs()) == 1
@@ -115,7 +115,7 @@ def test_a_job_appears_live_is_marked_when_killed_and_continues_with_no_step_twi
 
 def test_a_diverged_job_is_marked_failed_and_curves_of_test_images_say_so(study):
     record = read_run(study.run(SGD)).record.model_copy(update={"status": "diverged", "heldout": "test"})
-    publish(study, Progress(record=record))
+    publish(study, record, [])
     sync_live(study, store := open_store(study))
     run = by_name(store)[SGD]
     assert (run.info.status, run.data.tags["diverged"]) == ("FAILED", "true")
@@ -131,7 +131,7 @@ from ensemblab.tracking import follower
 study = Study.here()
 follower.AFTER_TRAINING, follower.FOR_SYNC = map(float, sys.argv[2:])
 with follower.following(study):
-    publish(study, Progress.model_validate_json(sys.argv[1]))
+    publish(study, **dict(Progress.model_validate_json(sys.argv[1])))
 print(json.dumps(os.listdir(study.state / "mirror")))
 follower.sync_quietly(study)
 assert "mlflow" not in sys.modules
@@ -140,7 +140,14 @@ assert "mlflow" not in sys.modules
 
 def command(study, stages=1, patience=(300, 300), **variables):
     """Stands in for DVC: one process that runs stages, each of which leaves a killed job and then asks for a sync."""
-    stage = [sys.executable, "-c", STAGE, unfinished(study, INE, 1).model_dump_json(), *map(str, patience)]
+    record, history = unfinished(study, INE, 1)
+    stage = [
+        sys.executable,
+        "-c",
+        STAGE,
+        Progress(record=record, history=history).model_dump_json(),
+        *map(str, patience),
+    ]
     call = f"subprocess.run({stage!r}, env=os.environ | {{'DVC_STAGE': 'x'}}, check=True)"
     program = f"import os, subprocess\nfor _ in range({stages}): {call}"
     variables = environment(ENSEMBLAB_MIRROR="on", **variables)

@@ -11,8 +11,8 @@ from pathlib import Path
 from ensemblab.errors import UserError, warn
 from ensemblab.sources.columns import read_rows
 from ensemblab.sources.decoding import Photo
-from ensemblab.sources.folders import split_in
 from ensemblab.sources.images import is_clutter, is_image
+from ensemblab.sources.layout import split_in
 from ensemblab.sources.listing import some
 from ensemblab.sources.names import SPLIT_NAMES, as_text
 

@@ -5,8 +5,9 @@ The field: baselines/cifar/README.md of google/uncertainty-baselines. Its `train
 multiple of plain training's 1.1 × 8. `seconds` are from the INE paper's Table 4.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -24,9 +25,7 @@ FIGURES = Path(__file__).with_name("published.csv")
 
 def published_tables(findings: Findings) -> Iterator[Table]:
     """Each is empty unless the study has a paper's own data set and network at full size."""
-    known = {tuple(row.iloc[:4]): row.dropna().to_dict() for _, row in pd.read_csv(FIGURES).iterrows()}
-    keys = {arm: (*(_stock_setting(arm) or ()), _case(arm), arm.results[0].method) for arm in findings.arms}
-    rows = {arm: known[key] for arm, key in keys.items() if key in known}
+    rows = published(findings.arms)
 
     def theirs(field: str, title: str, form: str) -> Column:
         def entry(arm: Arm) -> Entry:
@@ -85,6 +84,13 @@ def published_tables(findings: Findings) -> Iterator[Table]:
     columns += [theirs("training", "Training", "{:.0f}×"), source]
     arms = [arm for arm, row in rows.items() if "nll" in row]
     yield arm_table("published_field", "Beside the field's published figures", caption, arms, columns)
+
+
+def published(arms: Sequence[Arm]) -> dict[Arm, dict[Any, Any]]:
+    """What is published for each arm's data, network and method, if anything is, and `where`."""
+    known = {tuple(row.iloc[:4]): row.dropna().to_dict() for _, row in pd.read_csv(FIGURES).iterrows()}
+    keys = {arm: (*(_stock_setting(arm) or ()), _case(arm), arm.results[0].method) for arm in arms}
+    return {arm: known[key] for arm, key in keys.items() if key in known}
 
 
 def _case(arm: Arm) -> str | None:
