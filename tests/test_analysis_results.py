@@ -129,7 +129,7 @@ def test_a_row_that_starts_its_heads_from_the_teacher_says_so(tmp_path):
 
 
 def figures(folder, source, model, **changes):
-    raw = params(seeds=[1], datasets={"toy": {"source": source}}, models={"cnn": model}, **changes)
+    raw = params(**{"seeds": [1], "datasets": {"toy": {"source": source}}, "models": {"cnn": model}, **changes})
     return {arm.key: found for arm, found in published(analyse(*finished_study(folder, raw, images=12)).arms).items()}
 
 
@@ -162,6 +162,8 @@ def test_published_transfer_time_and_ste_figures_find_their_settings(tmp_path):
         ("cifar10", {"arch": "wrn28x10", "args": {"width": 2}}, {}),
         ("cifar10", {"arch": "vgg16", "resize": 64}, {}),
         ("cifar10", {"arch": "vgg16"}, {"trial": True}),
+        ("cifar10", {"arch": "vgg16"}, {"datasets": {"toy": {"source": "cifar10", "train_images": 2000}}}),
+        ("cifar10", {"arch": "vgg16"}, {"datasets": {"toy": {"source": "cifar10", "label_noise": 0.2}}}),
         ("dtd", {"arch": "timm/resnet101", "weights": "random"}, {"ine": {}, "transfer": GRID}),
         ("dtd", {"arch": "timm/resnet101", "resize": 64}, {"ine": {}, "transfer": GRID}),
         ("dtd", {"arch": "timm/resnet101d"}, {"ine": {}, "transfer": GRID}),

@@ -72,6 +72,7 @@ def jobs(plan):
         ({"models.start": {"arch": "mlp", "epoch": 1}}, "models.start.epoch: unknown key"),
         ({"swa.keep_at": [1.5], "seeds": [1, 1]}, "seeds: 1 is listed twice"),
         ({"ine.haeds": 1, "swa.start": 99}, "swa.start: epoch 99 is too late"),
+        ({"folds": 3, "datasets.fashion.train_images": 500}, "datasets.fashion.train_images: `folds` trains on"),
         ({"skip": ["teacher"]}, "skip: `teacher` is unknown"),
     ],
 )

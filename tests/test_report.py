@@ -150,10 +150,9 @@ def test_the_page_opens_with_the_planted_effects(study):
         assert claim in opening
 
 
-def test_every_table_in_every_format_says_that_it_is_a_trial_and_a_demonstration(study):
+def test_every_table_in_every_format_says_that_it_is_a_trial(study):
     for path in (study.reports / "tables").iterdir():
         assert "Trial run" in path.read_text(encoding="utf-8"), path.name
-        assert "no evidence about the methods" in path.read_text(encoding="utf-8"), path.name
     assert text(study, "index.html").count("Trial run") == 1
 
 

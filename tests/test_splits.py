@@ -363,3 +363,17 @@ def test_label_noise_changes_only_training_labels(tmp_path):
     clean, noisy = labels("clean"), labels("noisy", label_noise=0.4)
     changed = {split: np.mean(clean[split] != noisy[split]) for split in SPLITS}
     assert changed == {"train": pytest.approx(0.4 * 0.9, abs=0.01), "val": 0, "test": 0}  # a tenth draw their own class
+
+
+@pytest.mark.parametrize("source", [{"source": "fashion-sample"}, {"path": "photos"}])
+def test_train_images_keeps_an_even_part_of_the_training_images_and_all_the_held_out_ones(tmp_path, source):
+    def images(name, **settings):
+        prepare(DataSpec(name=name, size=28, **source, **settings), Study.at(tmp_path))
+        data = read_data(tmp_path / "data" / name)
+        return {split: {image.tobytes() for image in getattr(data, split).images} for split in SPLITS}, data
+
+    save(tmp_path / "photos", plain(range(100)))
+    (whole, _), (part, data) = images("whole"), images("part", train_images=40)
+    assert part["train"] < whole["train"]
+    assert (part["val"], part["test"]) == (whole["val"], whole["test"])
+    assert set(np.bincount(data.train.labels)) == {40 // len(data.info.classes)}

@@ -43,6 +43,7 @@ class DataSpec(Settings):
     path: str | None = None
     validation: float = 0.1
     test: float = 0.2
+    train_images: int | None = None
     split_seed: int = 0
     size: int | None = None
     skip_unreadable: bool = False

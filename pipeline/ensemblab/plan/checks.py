@@ -91,6 +91,9 @@ def _clashes(arms: list[ArmPlan]) -> Iterator[str]:
 def _sections(params: Params) -> Iterator[str]:
     if params.decision and params.folds:
         yield "decision: `folds` tests on every image, which leaves none to set a decision on. Leave one of them out"
+    for key in ("datasets", "own_datasets") if params.folds else ():
+        for name in (name for name, dataset in getattr(params, key).items() if dataset.train_images):
+            yield f"{key}.{name}.train_images: `folds` trains on test images too. Leave one of them out"
     if budget := params.budget:
         yield from (
             unknown("budget.seconds", m, params.compare.models)

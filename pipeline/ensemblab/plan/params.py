@@ -37,6 +37,7 @@ class Labelled(Settings):
 
 class Splitting(Labelled):
     validation: Rate = 0.1
+    train_images: Annotated[int, Field(ge=16)] | None = None
     split_seed: Seed = 0
     size: Pixels | None = None
     unfamiliar: list[str | int] = Field(default_factory=list)

@@ -31,8 +31,9 @@ def scope(findings: Findings, arms: Sequence[Arm]) -> Iterator[str]:
             f"Cross-validated in {plan.folds} folds: a seed's test score covers every image but the validation images, "
             "each by the fold that did not train on it. Costs are one fold's."
         )
-    if any(d.source == "fashion-sample" and d.name == arm.setting.dataset for d in plan.datasets for arm in arms):
-        yield "A study on the Fashion-MNIST sample demonstrates the pipeline, and is no evidence about the methods."
+    for data in (data for data in plan.datasets if data.train_images and not plan.trial):
+        if any(arm.setting.dataset == data.name for arm in arms):
+            yield f"Trained on at most {data.train_images:,} images of {plan.labels[f'dataset/{data.name}']}."
 
 
 def verdict_notes(findings: Findings) -> Iterator[str]:

@@ -175,5 +175,6 @@ def _seconds_an_image(study: Study, job: Job, outline: Outline) -> tuple[float, 
 def outline_of(study: Study, spec: DataSpec) -> Outline:
     """Roughly, without preparing it."""
     shape, classes, images = outline(study, spec)
-    counts = (images * share for share in (1 - spec.validation, spec.validation, spec.test))
+    train = min(images * (1 - spec.validation), spec.train_images or images)
+    counts = train, images * spec.validation, images * spec.test
     return Outline(shape, classes, *(round(min(count, spec.limit or count)) for count in counts))

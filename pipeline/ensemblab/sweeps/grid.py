@@ -134,7 +134,8 @@ def why_incomparable(points: Sequence[Point]) -> str | None:
     names, used = {job.name for job in affected}, {job.dataset for job in affected}
     if any(not names <= {job.name for job in point.plan.jobs} for point in points):
         return "the points differ in which methods, models, data sets or seeds they train"
-    splits = [[data.model_dump(exclude={"size"}) for data in p.plan.datasets if data.name in used] for p in points]
+    alike = {"size", "train_images"}  # these leave the validation images as they are
+    splits = [[data.model_dump(exclude=alike) for data in p.plan.datasets if data.name in used] for p in points]
     if any(split != splits[0] for split in splits):
         return "the points hold out different images for validation"
     return None

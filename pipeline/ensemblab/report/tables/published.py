@@ -111,7 +111,8 @@ def _case(arm: Arm) -> str | None:
 def _stock_setting(arm: Arm) -> tuple[str, str] | None:
     """The source and the architecture, if both are stock and at full size, and the test set is the published one."""
     data, network = arm.results[0].runs[0].record.data, arm.job.network
-    if data.source not in SOURCES or data.limit is not None or data.unfamiliar or data.folds:
+    altered = data.limit or data.train_images or data.label_noise or data.unfamiliar or data.folds
+    if data.source not in SOURCES or altered:
         return None
     full = SOURCES[data.source].size
     if network.arch.startswith(TIMM):
