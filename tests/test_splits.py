@@ -368,12 +368,14 @@ def test_label_noise_changes_only_training_labels(tmp_path):
 @pytest.mark.parametrize("source", [{"source": "fashion-sample"}, {"path": "photos"}])
 def test_train_images_keeps_an_even_part_of_the_training_images_and_all_the_held_out_ones(tmp_path, source):
     def images(name, **settings):
-        prepare(DataSpec(name=name, size=28, **source, **settings), Study.at(tmp_path))
+        prepare(DataSpec(name=name, size=28, calibration=0.15, **source, **settings), Study.at(tmp_path))
         data = read_data(tmp_path / "data" / name)
-        return {split: {image.tobytes() for image in getattr(data, split).images} for split in SPLITS}, data
+        return {name: {image.tobytes() for image in split.images} for name, split in data.splits.items()}, data
 
     save(tmp_path / "photos", plain(range(100)))
     (whole, _), (part, data) = images("whole"), images("part", train_images=40)
     assert part["train"] < whole["train"]
-    assert (part["val"], part["test"]) == (whole["val"], whole["test"])
+    assert all(part[split] == whole[split] for split in ("val", "test", "calibration"))
     assert set(np.bincount(data.train.labels)) == {40 // len(data.info.classes)}
+    with pytest.raises(UserError, match="cannot hold all"):
+        images("few", train_images=1)

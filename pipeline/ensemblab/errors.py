@@ -70,7 +70,7 @@ def refusing(fault: str, remedy: str = "") -> Iterator[None]:
     except Exception as error:
         if explain(error):
             raise
-        reason = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        reason = ": ".join(str(e).strip().partition("\n")[0].rstrip(".") for e in (error, error.__cause__) if e)
         raise UserError(f"{fault} ({type(error).__name__}: {reason}). {remedy}".strip()) from error
 
 

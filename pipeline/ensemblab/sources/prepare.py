@@ -15,7 +15,7 @@ from rich.progress import track
 
 from ensemblab.config.settings import Window
 from ensemblab.config.specs import DataSpec
-from ensemblab.data.splits import generator
+from ensemblab.data.splits import generator, sample
 from ensemblab.data.store import CALIBRATION, About, DataInfo, array_file, create_split, read_array, seal
 from ensemblab.data.subsets import folds_file
 from ensemblab.errors import UserError, warn
@@ -91,6 +91,11 @@ def _store(listing: Listing, spec: DataSpec, study: Study) -> tuple[DataInfo, Ab
         chosen.stored.update(for_calibration(listing, spec, chosen.stored, chosen.groups, [{} for _ in range(count)]))
         intensity, read = None, listing.read
     held, stored = unfamiliar(listing, spec), chosen.stored
+    if most := spec.train_images:  # last, so that it moves no held-out image
+        if most < (classes := (~held).sum()):
+            raise UserError(f"`train_images` is {most}, which cannot hold all {classes:,} classes. Raise it.")
+        kept = sample(listing.labels[stored["train"]], most, generator(spec.split_seed, "train images"))
+        stored["train"] = stored["train"][kept]
     renumbered = np.argsort(np.argsort(held, kind="stable"))[listing.labels]  # the classes that are kept come first
     rng, train = generator(spec.split_seed, "label noise"), stored["train"]
     noisy = rng.permutation(train)[: round(spec.label_noise * len(train))]
@@ -119,7 +124,7 @@ def _save_groups(folder: Path, chosen: Selection) -> None:
 
 def _select_own(listing: Listing, spec: DataSpec, study: Study) -> tuple[Selection, Window, Reader]:
     """The images are decoded first, since their content decides their splits."""
-    sampled = {"limit": spec.limit and TRIAL_POOL * spec.limit, "unfamiliar": [], "train_images": None}
+    sampled = {"limit": spec.limit and TRIAL_POOL * spec.limit, "unfamiliar": []}
     count, pool = len(listing.labels), capped(listing, listing.splits, spec.model_copy(update=sampled))
     intensity = listing.calibrate(pool["test" if spec.evaluation_only else "train"])
     wanted = np.sort(np.concatenate(list(pool.values())))

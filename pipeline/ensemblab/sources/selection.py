@@ -127,12 +127,11 @@ def for_calibration(
 
 
 def capped(listing: Listing, splits: Splits, spec: DataSpec) -> dict[str, Indices]:
-    """The images to store in each split: up to `limit` or `train_images`, and those of `unfamiliar` classes apart."""
+    """The images to store in each split: up to `limit`, and those of `unfamiliar` classes apart."""
 
     def members(among: Mask, split: str) -> Indices:
         found, rng = np.flatnonzero(among & (splits == split)), generator(spec.split_seed, f"{split} limit")
-        most = min(filter(None, [spec.limit, spec.train_images if split == "train" else None]), default=len(found))
-        return found[sample(listing.labels[found], most, rng)]
+        return found[sample(listing.labels[found], spec.limit or len(found), rng)]
 
     held = unfamiliar(listing, spec)[listing.labels]
     stored = {split: members(~held, split) for split in SPLITS}
