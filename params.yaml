@@ -1,9 +1,9 @@
 # The default study: small networks on the bundled Fashion-MNIST sample. It needs no network and no GPU.
-# It shows the pipeline at work, and is no evidence about the methods.
-# Each arm's rate won 7 trials of tuning on validation images, with its other settings pinned.
+# They train on 1,000 images, few enough to fit them, since that is where both papers claim their gains.
+# Each arm's rate beat a higher and a lower one on validation images, with its other settings as written.
 # `ensemblab check` validates this file, and docs/parameters.md explains every key.
 
-title: Pipeline demonstration
+title: INE and STE on 1,000 images
 seeds: [1, 2, 3]          # the unit of every mean, interval and verdict
 folds: null               # for small data: 5 cross-validates, and trains five times as much
 trial: false              # true caps epochs and images, to try the wiring
@@ -15,6 +15,7 @@ datasets:
   fashion:
     source: fashion-sample  # or fashion-mnist, cifar10, cifar100, svhn, dtd, aircraft, flowers102, cars, imagenet
     validation: 0.1         # share of the training images held out
+    train_images: 1000      # of the rest; null trains on all
     split_seed: 0
 
 own_datasets: {}          # NAME: {path: an absolute path to a folder, .csv or .npz, validation: 0.1}
@@ -22,26 +23,26 @@ own_datasets: {}          # NAME: {path: an absolute path to a folder, .csv or .
 models:
   cnn:
     arch: small-cnn       # or vgg16, preresnet164, wrn28x10, mlp, lenet5, alexnet, timm/NAME, module:function
-    epochs: 10            # the budget B of every method, its teacher's epochs included
-    lr: 0.316
+    epochs: 40            # the budget B of every method, its teacher's epochs included
+    lr: 0.1
     momentum: 0.9
     weight_decay: 5e-4
-    batch_size: 128
-    pad: 1                # pad by this many pixels and crop at random; 0 for none
+    batch_size: 64
+    pad: 0                # pad by this many pixels and crop at random; 0 for none
     flip: true            # mirror half of the images
   lenet:
     arch: small-lenet
-    epochs: 10
-    lr: 0.05
+    epochs: 50
+    lr: 0.0316
     momentum: 0.9
-    batch_size: 128
+    batch_size: 64
 
 ine:                      # INE, INE+ and INE++, with their baselines: SGD, SWA, FGE and the deep ensemble
   datasets: [fashion]
   models: [cnn]
   alpha: 0.7              # the teacher's share of the budget; the paper's is 0.8 to 0.9
-  lr: 0.0281
-  rates: {swa: 0.0562}    # for single methods, in place of the model's or the above
+  lr: 0.0316
+  rates: {swa: 0.1}       # for single methods, in place of the model's or the above
   heads: 2                # M
   split: true             # each head reads its own slice of the features
   head_init: random       # random (the paper) or teacher (our extension)
@@ -56,18 +57,18 @@ ine:                      # INE, INE+ and INE++, with their baselines: SGD, SWA,
 
 swa:
   start: auto             # the first epoch to average; auto is the one after half the budget
-  lr: 0.0112
+  lr: 0.02
   keep_at: [0.6, 0.7, 0.8, 0.9]  # values of alpha that need no new SWA run
 
 fge:
   cycle: 2                # epochs; a member is taken in the middle of each cycle
-  lr_max: 0.0562
-  lr_min: 0.00281
+  lr_max: 0.0316
+  lr_min: 0.00158
 
 ste:                      # no regularisation, dropout, STE with dropout, STE with dropconnect
   datasets: [fashion]
   models: [lenet]
-  rates: {dense: 0.0281, ste_dropout: 0.0889, ste_dropconnect: 0.0889}
+  rates: {dense: 0.0316, ste_dropout: 0.0316, ste_dropconnect: 0.0316}
   members: 8              # A
   p: 0.5                  # drop rate inside an STE layer
   dropout: 0.5            # drop rate after each hidden layer

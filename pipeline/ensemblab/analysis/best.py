@@ -94,7 +94,8 @@ class Selector:
         found, temperature = Predictions.read(logits, labels), fit_temperature(logits, labels)
         weights = Sample.of(self.plan.score, labels).weights
         calibrated = float(Predictions.read(pooled([logits], [1 / temperature]), labels).nll @ weights)
-        return Candidate(run, weights, 100.0 * found.correct, float(found.nll.mean()), temperature, calibrated)
+        right = np.where(found.correct, 100.0, 0.0)
+        return Candidate(run, weights, right, float(found.nll.mean()), temperature, calibrated)
 
 
 def _arm(run: Run) -> tuple[str, str, str]:

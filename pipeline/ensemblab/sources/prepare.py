@@ -124,8 +124,8 @@ def _save_groups(folder: Path, chosen: Selection) -> None:
 
 def _select_own(listing: Listing, spec: DataSpec, study: Study) -> tuple[Selection, Window, Reader]:
     """The images are decoded first, since their content decides their splits."""
-    sampled = {"limit": spec.limit and TRIAL_POOL * spec.limit, "unfamiliar": []}
-    count, pool = len(listing.labels), capped(listing, listing.splits, spec.model_copy(update=sampled))
+    sampled = spec.model_copy(update={"limit": spec.limit and TRIAL_POOL * spec.limit, "unfamiliar": []})
+    count, pool = len(listing.labels), capped(listing, listing.splits, sampled)
     intensity = listing.calibrate(pool["test" if spec.evaluation_only else "train"])
     wanted = np.sort(np.concatenate(list(pool.values())))
     images, unreadable = decode(study.data(spec.name), listing, wanted)
