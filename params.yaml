@@ -24,7 +24,7 @@ models:
   cnn:
     arch: small-cnn       # or vgg16, preresnet164, wrn28x10, mlp, lenet5, alexnet, timm/NAME, module:function
     epochs: 40            # the budget B of every method, its teacher's epochs included
-    lr: 0.1
+    lr: 0.316
     momentum: 0.9
     weight_decay: 5e-4
     batch_size: 64
@@ -33,7 +33,7 @@ models:
   lenet:
     arch: small-lenet
     epochs: 50
-    lr: 0.0316
+    lr: 0.01
     momentum: 0.9
     batch_size: 64
 
@@ -42,7 +42,7 @@ ine:                      # INE, INE+ and INE++, with their baselines: SGD, SWA,
   models: [cnn]
   alpha: 0.7              # the teacher's share of the budget; the paper's is 0.8 to 0.9
   lr: 0.0316
-  rates: {swa: 0.1}       # for single methods, in place of the model's or the above
+  rates: {swa: 0.562, ine_plus: 0.316}  # for single methods, in place of the model's or the above
   heads: 2                # M
   split: true             # each head reads its own slice of the features
   head_init: random       # random (the paper) or teacher (our extension)
@@ -57,18 +57,18 @@ ine:                      # INE, INE+ and INE++, with their baselines: SGD, SWA,
 
 swa:
   start: auto             # the first epoch to average; auto is the one after half the budget
-  lr: 0.02
+  lr: 0.112
   keep_at: [0.6, 0.7, 0.8, 0.9]  # values of alpha that need no new SWA run
 
 fge:
   cycle: 2                # epochs; a member is taken in the middle of each cycle
-  lr_max: 0.0316
-  lr_min: 0.00158
+  lr_max: 0.1
+  lr_min: 0.005
 
 ste:                      # no regularisation, dropout, STE with dropout, STE with dropconnect
   datasets: [fashion]
   models: [lenet]
-  rates: {dense: 0.0316, ste_dropout: 0.0316, ste_dropconnect: 0.0316}
+  rates: {dense: 0.0316, ste_dropout: 0.0562, ste_dropconnect: 0.0316}
   members: 8              # A
   p: 0.5                  # drop rate inside an STE layer
   dropout: 0.5            # drop rate after each hidden layer

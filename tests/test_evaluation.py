@@ -60,6 +60,7 @@ def field(tmp_path_factory):
     edit_params(
         study,
         seeds=[1, 2],
+        skip=[],
         tuning={"trials": 0},
         models__cnn={"arch": "small-cnn", "args": {"width": 4}, "epochs": 5, "lr": 0.05, "batch_size": 24, "pad": 1},
         compare__arms__swag={"samples": 2},

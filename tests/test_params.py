@@ -54,7 +54,7 @@ def jobs(plan):
         ({"models.cnn.epochs": 10, "swa.start": 9}, "swa.start: epoch 9 is too late"),
         ({"swa.start": 0.5}, "swa.start: should be"),
         ({"models.cnn.epochs": 1}, "models.cnn.epochs: a teacher and its student"),
-        ({"fge.cycle": 20}, "fge.cycle: cnn on fashion"),
+        ({"fge.cycle": 80}, "fge.cycle: cnn on fashion"),
         ({"seeds": [1, 2, 1]}, "seeds: 1 is listed twice"),
         ({"seeds": list(range(1000))}, "the limit is 5,000"),
         ({"models.a;rm -rf": {"arch": "mlp"}}, "models.a;rm -rf: a name becomes part of paths"),
@@ -90,7 +90,7 @@ def test_all_mistakes_are_listed_at_once():
 
 def test_a_file_from_notepad_with_exponents_gives_the_same_parameters(tmp_path):
     text = (REPOSITORY / "params.yaml").read_text(encoding="utf-8")
-    (tmp_path / "params.yaml").write_text(text.replace("lr: 0.1", "lr: 1e-1"), encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "params.yaml").write_text(text.replace("lr: 0.01\n", "lr: 1e-2\n"), encoding="utf-8-sig", newline="\r\n")
     assert load_params(Study.at(tmp_path)) == load_params(STUDY)
 
 

@@ -1,26 +1,27 @@
-# Tests: the arms of field-cifar on all of CIFAR-10, with a network small enough for a laptop.
-# Costs: 54 jobs and 396 epochs on 45,000 images, and the trials: a few core-hours.
-#   `ensemblab check --time` estimates it for this machine.
+# Tests: the arms of field-cifar, with the network and the 1,000 images of CIFAR-10 that cifar-cpu has.
+# Costs: 55 jobs and 2,800 epochs, and the trials: about a core-hour, and as much again for `evaluate`.
 
-title: The field on CIFAR-10, on a CPU
-seeds: [1, 2, 3]
+title: The field on 1,000 images of CIFAR-10
+seeds: [1, 2, 3, 4, 5]
+second_look: false
+margin: 1.0               # points of accuracy, within which two arms are equivalent
 trial: false              # true caps epochs and images, to try the wiring
-skip: []
+skip: [swa, ine, one_head, ine_plus, ine_plus_plus, split_ensemble]  # cifar-cpu has the first four
 
 datasets:
-  cifar10: {source: cifar10, validation: 0.1}
+  cifar10: {source: cifar10, validation: 0.02, train_images: 1000}
   cifar100: {source: cifar100}
 
 models:
   cnn:
     arch: small-cnn
-    args: {width: 8}
-    epochs: 10
+    args: {width: 16}
+    epochs: 60
     lr: 0.1
     momentum: 0.9
     weight_decay: 5e-4
-    batch_size: 128
-    pad: 4
+    batch_size: 64
+    pad: 0                # with random crops it would need several times the epochs to fit its images
     flip: true
 
 compare:
@@ -37,17 +38,17 @@ compare:
     batch_ensemble: {}
     mimo: {}
     packed: {}
-  students:               # each has the last three epochs, which FGE needs for two members
-    - {name: ine, alpha: 0.7, lr: 0.05}
-    - {name: one_head, method: ine, heads: 1, label: "INE, M = 1", alpha: 0.7, lr: 0.05}
-    - {name: ine_plus, alpha: 0.7, lr: 0.05}
-    - {name: ine_plus_plus, alpha: 0.7, lr: 0.05}
-    - {name: fge, alpha: 0.7, lr: 0.05, lr_min: 5e-4, cycle: 2}
-    - {name: soup, alpha: 0.7, lr: 0.05}  # its ingredients are fine-tunings, so they need a trained start
+  students:               # each has the last 20 epochs
+    - {name: ine, alpha: 0.67, lr: 0.05}
+    - {name: one_head, method: ine, heads: 1, label: "INE, one head", alpha: 0.67, lr: 0.05}
+    - {name: ine_plus, alpha: 0.67, lr: 0.05}
+    - {name: ine_plus_plus, alpha: 0.67, lr: 0.05}
+    - {name: fge, alpha: 0.67, lr: 0.05, lr_min: 5e-4, cycle: 4}
+    - {name: soup, alpha: 0.67, lr: 0.05}  # its ingredients are fine-tunings, so they need a trained start
 
 tuning:
-  trials: 4               # for every arm
-  share: 0.4              # of the budget, for each trial
+  trials: 5               # for every arm
+  share: 0.5              # of the budget, for each trial
 
 evaluate:
   shift: true

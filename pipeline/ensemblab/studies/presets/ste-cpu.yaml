@@ -1,25 +1,28 @@
-# Tests: STE against dropout on all of CIFAR-10, with a network that overfits within a laptop's budget.
-# Costs: 9 jobs and 270 epochs on 45,000 images, and the trials: about 2 core-hours.
+# Tests: the STE paper's four arms, on a dense network that overfits its 1,000 images of Fashion-MNIST.
+# Costs: 40 jobs and 4,000 epochs, and the trials: about a third of a core-hour.
 
-title: STE against dropout on CIFAR-10, on a CPU
-seeds: [1, 2, 3]
+title: STE layers on 1,000 images of Fashion-MNIST
+seeds: [1, 2, 3, 4, 5, 6, 7, 8, 9, 10]
+second_look: false
+margin: 1.0               # points of accuracy, within which two arms are equivalent
 trial: false              # true caps epochs and images, to try the wiring
-skip: [ste_dropconnect]   # it would nearly double the time
+skip: []
 
 datasets:
-  cifar10: {source: cifar10, validation: 0.1}
+  fashion: {source: fashion-mnist, validation: 0.05, train_images: 1000}
 
 models:
-  lenet:                  # without augmentation or weight decay, as in the paper
-    arch: small-lenet
-    epochs: 30
-    lr: 0.02
+  mlp:                    # without augmentation or weight decay, as in the paper
+    arch: mlp
+    args: {width: 256}
+    epochs: 100
+    lr: 0.05
     momentum: 0.9
     batch_size: 128
 
 ste:
-  datasets: [cifar10]
-  models: [lenet]
+  datasets: [fashion]
+  models: [mlp]
   members: 8              # A
   p: 0.5                  # drop rate inside an STE layer
   dropout: 0.5            # drop rate after each hidden layer
@@ -28,5 +31,5 @@ ste:
   restore_best: true      # test the epoch with the lowest validation loss
 
 tuning:
-  trials: 6               # for every arm: its rate, `dropout` and `p`
-  share: 0.5              # of the budget, for each trial
+  trials: 8               # for every arm: its rate, `dropout` and `p`
+  share: 1.0              # of the budget, for each trial
