@@ -90,7 +90,9 @@ def test_all_mistakes_are_listed_at_once():
 
 def test_a_file_from_notepad_with_exponents_gives_the_same_parameters(tmp_path):
     text = (REPOSITORY / "params.yaml").read_text(encoding="utf-8")
-    (tmp_path / "params.yaml").write_text(text.replace("lr: 0.01\n", "lr: 1e-2\n"), encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "params.yaml").write_text(
+        text.replace("lr: 0.01\n", "lr: 1e-2\n"), encoding="utf-8-sig", newline="\r\n"
+    )
     assert load_params(Study.at(tmp_path)) == load_params(STUDY)
 
 
