@@ -14,6 +14,7 @@ STAGES = read_yaml(REPOSITORY / "dvc.yaml")["stages"]
 EXEMPT = {
     "pipeline/ensemblab/errors.py": "only words failures",
     "pipeline/ensemblab/commands.py": "only tells git of a new file",
+    "pipeline/ensemblab/files.py": "only writes files, and takes their SHA-256",
     "pipeline/ensemblab/study.py": "only names paths",
     "pipeline/ensemblab/config": "whatever it decides is in the spec, which is a dependency",
 }

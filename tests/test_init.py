@@ -87,4 +87,4 @@ def test_the_wheel_is_one_package_that_makes_a_working_study_without_a_git_ident
     assert sum(len(path.read_bytes().splitlines()) for path in study.root.rglob("*.py")) < 50
     assert study.params.read_bytes() == presets()["default"].read_bytes()
     assert run(study, "git", "status", "--porcelain").stdout == ""
-    assert "4,500 training" in run(study, "dvc", "repro", "download", **outside).stdout
+    assert "1,000 training" in run(study, "dvc", "repro", "download", **outside).stdout

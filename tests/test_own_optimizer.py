@@ -116,12 +116,15 @@ class Remembering(Method):
 
 @pytest.fixture(scope="module")
 def planned(tmp_path_factory):
-    folder, model = tmp_path_factory.mktemp("own"), {"arch": "mine:normed", "epochs": 4, "lr": 0.05, "batch_size": 32}
+    folder, model = (
+        tmp_path_factory.mktemp("own"),
+        {"arch": "optimised:normed", "epochs": 4, "lr": 0.05, "batch_size": 32},
+    )
     compare = {"datasets": ["toy"], "models": ["cnn"], "arms": {"plain": {}, "sam": {"method": "manual:Sam"}}}
     params = tiny_params(write_npz(folder / "toy.npz"), models={"cnn": model}, ine=NO_GRID, compare=compare)
     study = make_study(folder / "study", params)
     (study.methods / "manual.py").write_text(MANUAL)
-    (study.networks / "mine.py").write_text(NETWORK)
+    (study.networks / "optimised.py").write_text(NETWORK)
     return study, prepared(study)
 
 

@@ -44,7 +44,7 @@ def build_network(
     network: Network, classes: int, channels: int, size: tuple[int, int], folder: Path | None = None
 ) -> nn.Module:
     """The network of a spec, with its starting weights. `folder` is the study's networks/."""
-    if network.is_own and folder and str(folder) not in sys.path:
+    if network.is_own and folder and sys.path[0] != str(folder):  # ahead of any other study's modules
         sys.path.insert(0, str(folder))
     if network.arch.startswith(TIMM):
         name, args = described(network.arch, folder)

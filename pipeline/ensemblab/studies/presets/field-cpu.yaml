@@ -43,7 +43,7 @@ compare:
     - {name: one_head, method: ine, heads: 1, label: "INE, one head", alpha: 0.67, lr: 0.05}
     - {name: ine_plus, alpha: 0.67, lr: 0.05}
     - {name: ine_plus_plus, alpha: 0.67, lr: 0.05}
-    - {name: fge, alpha: 0.67, lr: 0.05, lr_min: 5e-4, cycle: 4}
+    - {name: fge, alpha: 0.67, lr: 0.05, lr_min: 5e-4, cycle: 2}
     - {name: soup, alpha: 0.67, lr: 0.05}  # its ingredients are fine-tunings, so they need a trained start
 
 tuning:
