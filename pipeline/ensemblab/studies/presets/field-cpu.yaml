@@ -1,12 +1,13 @@
 # Tests: the arms of field-cifar, with the network and the 1,000 images of CIFAR-10 that cifar-cpu has.
-# Costs: 55 jobs and 2,800 epochs, and the trials: about a core-hour, and as much again for `evaluate`.
+# Costs: 25 jobs and 1,500 epochs, and the trials: about half a core-hour before `evaluate`.
+#   To save time it skips most arms, of which cifar-cpu has the first four. `skip: []` trains them all.
 
 title: The field on 1,000 images of CIFAR-10
 seeds: [1, 2, 3, 4, 5]
 second_look: false
 margin: 1.0               # points of accuracy, within which two arms are equivalent
 trial: false              # true caps epochs and images, to try the wiring
-skip: [swa, ine, one_head, ine_plus, ine_plus_plus, split_ensemble]  # cifar-cpu has the first four
+skip: [swa, ine, one_head, ine_plus, ine_plus_plus, fge, swag, soup, split_ensemble, mc_dropout, batch_ensemble]
 
 datasets:
   cifar10: {source: cifar10, validation: 0.02, train_images: 1000}
@@ -47,7 +48,7 @@ compare:
     - {name: soup, alpha: 0.67, lr: 0.05}  # its ingredients are fine-tunings, so they need a trained start
 
 tuning:
-  trials: 5               # for every arm
+  trials: 4               # for every arm
   share: 0.5              # of the budget, for each trial
 
 evaluate:
