@@ -22,7 +22,7 @@ def main() -> None:
     tables = {name: pd.read_csv(FOLDER / f"{name}.csv", encoding="utf-8-sig") for name in STUDIES}
     tables = {name: table[table.Baseline == STUDIES[name][1]] for name, table in tables.items()}
     heights = [len(table) + 0.4 for table in tables.values()]
-    figure = Figure((8, 1.7 + 0.21 * sum(heights)), 130, layout="constrained")
+    figure = Figure((8.4, 1.6 + 0.19 * sum(heights)), 100, layout="constrained")
     every = figure.subplots(len(tables), sharex=True, height_ratios=heights)
     for axes, (name, table) in zip(every, tables.items(), strict=True):
         for y, row in enumerate(table.to_dict("records")):
